@@ -10,7 +10,7 @@ use std::marker::PhantomData;
 use std::ptr::null_mut;
 use std::sync::OnceLock;
 
-use cudarc::driver::sys::{self, CUresult, CUstreamCaptureMode};
+use cudarc::driver::sys::{self, CUdevice_attribute, CUresult, CUstreamCaptureMode};
 use serde::{Deserialize, Serialize};
 
 pub(crate) use memory::{HostPage, Mapping, Scratch, Words, fill};
@@ -94,24 +94,18 @@ impl Device {
         Ok(Uuid(uuid.bytes.map(|byte| byte as u8)))
     }
 
+    fn attribute(self, attribute: CUdevice_attribute) -> Result<i32> {
+        let mut value = 0;
+        // SAFETY: the driver writes one integer.
+        unsafe { driver!(cuDeviceGetAttribute(&mut value, attribute, self.0)) }?;
+        Ok(value)
+    }
+
     /// The major and minor compute capability.
     pub fn capability(self) -> Result<(i32, i32)> {
-        use sys::CUdevice_attribute::*;
-        let (mut major, mut minor) = (0, 0);
-        // SAFETY: the driver writes one integer per call.
-        unsafe {
-            driver!(cuDeviceGetAttribute(
-                &mut major,
-                CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR,
-                self.0
-            ))?;
-            driver!(cuDeviceGetAttribute(
-                &mut minor,
-                CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR,
-                self.0
-            ))?;
-        }
-        Ok((major, minor))
+        let major = CUdevice_attribute::CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR;
+        let minor = CUdevice_attribute::CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR;
+        Ok((self.attribute(major)?, self.attribute(minor)?))
     }
 
     /// Whether NVLink joins the two. The driver only says that indirectly: PCIe lacks atomics.
@@ -218,11 +212,9 @@ impl Context {
             {
                 return Ok(share.__bindgen_anon_1.sm.smCount);
             }
-            let all = sys::CUdevice_attribute::CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT;
-            let mut count = 0;
-            driver!(cuDeviceGetAttribute(&mut count, all, self.device()?.0))?;
-            Ok(count as u32)
         }
+        let all = CUdevice_attribute::CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT;
+        Ok(self.device()?.attribute(all)? as u32)
     }
 }
 

@@ -138,10 +138,7 @@ fn carveout(context: Context) -> Result<i32> {
     /// Enough for as many blocks as can be resident.
     const BYTES: i32 = 48 << 10;
     let all = sys::CUdevice_attribute::CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_MULTIPROCESSOR;
-    let mut most = 0;
-    // SAFETY: the driver writes one integer.
-    unsafe { driver!(cuDeviceGetAttribute(&mut most, all, context.device()?.0)) }?;
-    Ok(100 * BYTES / most.max(BYTES))
+    Ok(100 * BYTES / context.device()?.attribute(all)?.max(BYTES))
 }
 
 fn explain_load_failure(error: Error) -> Error {

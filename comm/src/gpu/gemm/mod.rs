@@ -57,7 +57,8 @@ impl Multiplier {
         stream: Stream,
     ) -> Result<()> {
         let mut problem = self.problem(gemm, call)?;
-        problem.adds_bias = problem.adds_bias && self.algorithm(&problem, gemm).is_ok();
+        let with_bias = problem.adds_bias.then(|| self.algorithm(&problem, gemm).ok()).flatten();
+        problem.adds_bias = with_bias.is_some();
         // Otherwise the product is added to rows of the bias, and may be rounded before that too.
         if let Some(bias) = gemm.bias.filter(|_| !problem.adds_bias) {
             let run = bias.len() as u64;
@@ -72,7 +73,7 @@ impl Multiplier {
         if gemm.depth == 0 {
             return Ok(());
         }
-        let algorithm = self.algorithm(&problem, gemm)?;
+        let algorithm = with_bias.map_or_else(|| self.algorithm(&problem, gemm), Ok)?;
         let product = address(call.input);
         // SAFETY: the caller's promise, and the problem describes these tensors.
         unsafe { self.cublas.multiply(&problem, &algorithm, gemm, product, workspace, stream) }

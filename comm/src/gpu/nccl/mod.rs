@@ -20,7 +20,7 @@ use monitor::Monitor;
 use schedule::{Reduction, Step, Transfer};
 use window::WINDOW_BYTES;
 
-use super::cuda::{Capture, Module};
+use super::cuda::Module;
 use super::gemm::Multiplier;
 use super::launch::{address, copy, launch, local_route, run_bytes};
 use super::lease::Lease;
@@ -80,9 +80,8 @@ impl NcclTransport {
     ) -> Result<()> {
         let _turn = lock(&self.turn);
         self.monitor.health.check()?;
-        self.kept.queue(stream, |Kept { communicator: on, .. }| {
+        self.kept.queue(stream, |Kept { communicator: on, .. }, is_captured| {
             on.module.context().aside(|| {
-                let is_captured = Capture::of(stream)?.is_some();
                 self.monitor.queue(call, is_captured, |ticket| {
                     on.page.queue_store(ticket, stream)?;
                     queue(on, is_captured)?;

@@ -6,14 +6,14 @@ use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
 use mdtrt_kernels::{
-    CopyParams, Counters, HEADER_WORDS, Kernel, LABEL_BYTES, LINE_BYTES, MAILBOX_BYTES, REVOKED,
-    Region, Route, SLOTS,
+    CopyParams, Counters, HEADER_WORDS, LABEL_BYTES, LINE_BYTES, MAILBOX_BYTES, REVOKED, Region,
+    Route, SLOTS,
 };
 
 use super::header;
-use crate::gpu::cuda::{Device, Grid, HostPage, Mapping, Module, PrivateStream};
+use crate::gpu::cuda::{Device, HostPage, Mapping, Module, PrivateStream};
 use crate::gpu::gemm::WORKSPACE_BYTES;
-use crate::gpu::launch::local_route;
+use crate::gpu::launch::{copy, local_route};
 use crate::gpu::plan::{Fabric, Plan, Planner};
 use crate::gpu::{Gpu, agree, shares_contexts, shares_gpus};
 use crate::rendezvous::Mesh;
@@ -128,7 +128,6 @@ impl Links {
             address: buffer.range(TRIALS_AT + self.index * TRIAL_BYTES, TRIAL_BYTES),
             ..Region::default()
         };
-        let grid = Grid { blocks: 1, height: 1, block_warps: 1, cluster_blocks: 1 };
         PrivateStream::new()?.complete(|stream| {
             self.buffers.iter().try_for_each(|buffer| {
                 #[cfg(test)]
@@ -138,7 +137,7 @@ impl Links {
                 let (input, output) = (trial(&self.buffers[self.index]), trial(buffer));
                 let params = CopyParams { input, output, bytes: TRIAL_BYTES as u64 };
                 // SAFETY: both ranges are mapped, and the kernel ends before this returns.
-                unsafe { self.module.launch(Kernel::Copy(&params), grid, stream) }
+                unsafe { copy(&self.module, &params, 1, stream) }
             })
         })
     }

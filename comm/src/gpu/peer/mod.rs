@@ -49,14 +49,14 @@ impl Transport for PeerTransport {
         self.monitor.check()?;
         // SAFETY: the channel has validated the call, and this is within the lease.
         self.links
-            .queue(stream, |links| unsafe { queue(links, call, links.waiting_blocks, stream) })
+            .queue(stream, |links, _| unsafe { queue(links, call, links.waiting_blocks, stream) })
     }
 
     /// The product goes where the sum will be: a lane reads its input before it writes there.
     fn run_gemm(&self, gemm: &Gemm, call: &Call, stream: Stream) -> Result<()> {
         self.monitor.check()?;
         // SAFETY: as in `run`. The workspace is the channel's, whose calls run in turn.
-        self.links.queue(stream, |links| unsafe {
+        self.links.queue(stream, |links, _| unsafe {
             links.module.context().aside(|| {
                 Multiplier::of(&links.module)?.queue(gemm, call, links.workspace()?, stream)
             })?;
