@@ -24,9 +24,30 @@ call(plugin)
 """
 
 C_PROGRAM = """
+#include <fcntl.h>
+#include <pthread.h>
 #include <stdio.h>
+#include <stdlib.h>
 #include <time.h>
 #include "mdtrt.h"
+
+static int files_in_main;
+
+static int open_files(void) {
+  int count = 0;
+  for (int file = 0; file < 256; ++file) count += fcntl(file, F_GETFD) != -1;
+  return count;
+}
+
+// This runs after the main thread's locals are gone, when CUDA and the logger may be too.
+static void at_exit(void) {
+  if (open_files() != files_in_main) fputs("exit tore the world down", stderr);
+}
+
+static void* destroy(void* world) {
+  mdtrt_world_destroy(world);
+  return NULL;
+}
 
 int main(void) {
   mdtrt_world_config config = MDTRT_WORLD_CONFIG_INIT;
@@ -38,6 +59,13 @@ int main(void) {
   int failed = mdtrt_world_create(&config, &world) || mdtrt_world_set_current(world) ||
                mdtrt_plugin_create("AllGather", "layer", &field, 1, &plugin) ||
                mdtrt_world_connect(world, -1, NULL);
+  if (ONLY_CURRENT && !failed) {
+    pthread_t other;
+    mdtrt_plugin_destroy(plugin);
+    failed = pthread_create(&other, NULL, destroy, world) || pthread_join(other, NULL);
+  }
+  files_in_main = open_files();
+  atexit(at_exit);
   struct timespec now;
   timespec_get(&now, TIME_UTC);
   printf("%ld.%09ld\\n", (long)now.tv_sec, now.tv_nsec);
@@ -69,12 +97,13 @@ def test_a_python_script_just_returns(last):
     assert_prompt_and_silent(python("-c", f"{MET}{last}\nprint(time.time())", "{rank}", ranks=2))
 
 
-def test_a_c_program_just_returns(tmp_path):
+@pytest.mark.parametrize("only_current", [0, 1], ids=["handles", "only the current world"])
+def test_a_c_program_just_returns(tmp_path, only_current):
     source, program = tmp_path / "main.c", tmp_path / "main"
     source.write_text(C_PROGRAM)
     library = mdtrt.library_path()
     flags = [f"-I{ROOT}/shim/include", f"-Wl,-rpath,{Path(library).parent}"]
-    run("cc", source, library, *flags, "-o", program)
+    run("cc", source, library, *flags, "-pthread", f"-DONLY_CURRENT={only_current}", "-o", program)
     assert_prompt_and_silent(run(command_path(), "run", "-n", 2, "--", program))
 
 

@@ -79,6 +79,20 @@ pub fn foreign_stream() -> Stream {
     }
 }
 
+/// Runs `work` while CUDA refuses the default stream, since a stream that waits for it is captured.
+pub fn without_default_stream<T>(work: impl FnOnce() -> T) -> T {
+    let mut stream = null_mut();
+    // SAFETY: the driver writes one handle per call. `work` spoils the capture, so it gives no graph.
+    unsafe {
+        driver!(cuStreamCreate(&mut stream, 0));
+        driver!(cuStreamBeginCapture_v2(stream, CU_STREAM_CAPTURE_MODE_RELAXED));
+        let result = work();
+        let _ = sys::cuStreamEndCapture(stream, &mut null_mut());
+        driver!(cuStreamDestroy_v2(stream));
+        result
+    }
+}
+
 pub fn synchronise(stream: Stream) {
     // SAFETY: a `Stream` is valid.
     unsafe { driver!(cuStreamSynchronize(stream.raw().cast())) };

@@ -4,10 +4,11 @@ use std::thread;
 use std::time::{Duration, Instant};
 
 use mdtrt_comm::Collective::{AllReduce, Broadcast};
-use mdtrt_comm::{DataType, ErrorKind, Header, ReduceOp};
+use mdtrt_comm::{DataType, ErrorKind, Header, ReduceOp, Stream};
 
 use crate::case::Case;
 use crate::channels::{LIMIT, assert_fails};
+use crate::cuda::without_default_stream;
 use crate::gemm::Product;
 use crate::graphs::Replay;
 use crate::job::{Job, Transport, tests};
@@ -150,6 +151,23 @@ fn a_rank_that_leaves_before_its_call_has_run_is_missed_afterwards(transport: Tr
         if rank.rank == 1 {
             rank.attempt(&case).unwrap();
             assert_fails(rank.attempt(&case), &["call 2", "rank 0 has left"]);
+        }
+    });
+}
+
+tests!(a_call_that_cuda_refuses_fails_the_group: peer, nccl);
+fn a_call_that_cuda_refuses_fails_the_group(transport: Transport) {
+    let case = Case::sum(1000, &[0, 1]);
+    Job::new(transport, 2).in_processes().run(|rank| {
+        rank.meet(&case.group);
+        if rank.rank == 0 {
+            let (mut plugin, staged) = rank.prepare(&case);
+            let refusal = without_default_stream(|| staged.enqueue(&mut plugin, Stream::DEFAULT));
+            assert_fails(refusal, &["CAPTURE_IMPLICIT"]);
+        }
+        rank.barrier();
+        if rank.rank == 1 {
+            assert_fails(rank.attempt(&case), &["rank 0 has failed", "CAPTURE_IMPLICIT"]);
         }
     });
 }

@@ -3,7 +3,7 @@
 use std::thread;
 use std::time::Duration;
 
-use mdtrt_comm::DataType::Bf16;
+use mdtrt_comm::DataType::{Bf16, Fp32};
 use mdtrt_comm::Result;
 use mdtrt_plugins::{Plugin, connect};
 
@@ -64,6 +64,8 @@ fn contexts_and_channels_run_in_opposite_orders(transport: Transport) {
         connect(&rank.world, None, rank.stream()).unwrap();
         rank.barrier();
         check_both(rank, &mut contexts, &case);
+        // The kernel for unaligned rows needs the most registers.
+        check_both(rank, &mut channels, &Case { dtype: Fp32, ..Case::norm(1, 4095, &[0, 1]) });
         check_both(rank, &mut channels, &case);
 
         // One rank alone makes a context again.
