@@ -93,6 +93,11 @@ pub fn without_default_stream<T>(work: impl FnOnce() -> T) -> T {
     }
 }
 
+pub fn is_idle(stream: Stream) -> bool {
+    // SAFETY: a `Stream` is valid.
+    unsafe { sys::cuStreamQuery(stream.raw().cast()) == sys::CUresult::CUDA_SUCCESS }
+}
+
 pub fn synchronise(stream: Stream) {
     // SAFETY: a `Stream` is valid.
     unsafe { driver!(cuStreamSynchronize(stream.raw().cast())) };

@@ -1,15 +1,15 @@
 //! Two calls of one rank at the same time.
 
 use std::thread;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use mdtrt_comm::DataType::{Bf16, Fp32};
-use mdtrt_comm::Result;
+use mdtrt_comm::{Result, Stream};
 use mdtrt_plugins::{Plugin, connect};
 
 use crate::case::Case;
 use crate::channels::{assert_fails, key};
-use crate::cuda::{foreign_stream, synchronise};
+use crate::cuda::{foreign_stream, is_idle, synchronise};
 use crate::gemm::Product;
 use crate::job::{Job, Transport, tests};
 use crate::rank::{Rank, Staged};
@@ -32,7 +32,7 @@ fn side_by_side(
                 return staged.enqueue(plugin, stream);
             }
             // A failure shows in the world.
-            scope.spawn(|| staged.enqueue(plugin, mdtrt_comm::Stream::DEFAULT));
+            scope.spawn(|| staged.enqueue(plugin, Stream::DEFAULT));
             Ok(())
         })
     });
@@ -82,27 +82,37 @@ fn a_waiting_grid_leaves_room_for_our_other_kernels(transport: Transport) {
     Job::new(transport, 3).run(|rank| {
         let group: &[u32] = if rank.rank == 2 { &[2] } else { &[0, 1] };
         rank.meet(group);
-        let (norm, sum) = (|hidden| Case::norm(300, hidden, group), Case::sum(1 << 20, group));
-        let sizes = [[8192, 64], [64, 8192], [6144, 576]].map(|pair| pair.map(norm));
-        // Only the norm's kernels use shared memory.
-        let kinds = [[norm(4096), sum.clone()], [sum, norm(4096)]];
-        for cases in sizes.into_iter().chain(kinds) {
-            let (mut plugin, staged) = rank.prepare(&cases[rank.rank as usize / 2]);
+        // Blocks of one to eight warps, alone and in clusters, with and without shared memory.
+        let norms = [64, 576, 4095, 4096, 8192].map(|hidden| Case::norm(300, hidden, group));
+        let sums = [1, 1 << 17, 1 << 20].map(|length| Case::sum(length, group));
+        let cases = [&norms[..], &sums].concat();
+        for (waiting, other) in cases.iter().flat_map(|a| cases.iter().map(move |b| (a, b))) {
+            let (mut plugin, staged) = rank.prepare(if rank.rank == 2 { other } else { waiting });
             // Rank 0 waits on every multiprocessor until rank 2 has finished.
             for turn in [0, 2, 1] {
                 rank.barrier();
-                if turn == rank.rank {
-                    staged.enqueue(&mut plugin, rank.stream()).unwrap();
-                    match turn {
-                        0 => thread::sleep(Duration::from_millis(50)),
-                        _ => rank.arena.wait(),
-                    }
+                if turn != rank.rank {
+                    continue;
+                }
+                staged.enqueue(&mut plugin, rank.stream()).unwrap();
+                if turn == 0 {
+                    thread::sleep(Duration::from_millis(10));
+                } else if turn == 2 && !ends_soon(rank.stream()) {
+                    rank.report::<()>(other, Err(format!("kept out by {waiting}")));
                 }
             }
             rank.finish().unwrap();
             rank.verify(&staged).unwrap();
         }
     });
+}
+
+fn ends_soon(stream: Stream) -> bool {
+    let start = Instant::now();
+    while !is_idle(stream) && start.elapsed() < Duration::from_secs(1) {
+        thread::yield_now();
+    }
+    is_idle(stream)
 }
 
 tests!(engines_with_large_kernels_run_in_opposite_orders: peer);

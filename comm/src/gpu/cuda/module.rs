@@ -6,6 +6,7 @@ use std::sync::{Arc, Mutex};
 
 use cudarc::driver::sys::CUfunction_attribute::{
     CU_FUNC_ATTRIBUTE_PREFERRED_SHARED_MEMORY_CARVEOUT, CU_FUNC_ATTRIBUTE_PTX_VERSION,
+    CU_FUNC_ATTRIBUTE_SHARED_SIZE_BYTES,
 };
 use cudarc::driver::sys::{self, CUlaunchAttributeID};
 use mdtrt_kernels::{BLOCK_WARPS, CUDA_MAJOR, Kernel, LANES};
@@ -23,10 +24,18 @@ pub(crate) struct Grid {
     pub cluster_blocks: u32,
 }
 
+struct Function {
+    raw: sys::CUfunction,
+    shared_bytes: u32,
+}
+
 /// Lives as long as its context, so a graph never outlives the kernels that it holds.
 pub(crate) struct Module {
     context: Context,
-    functions: Vec<sys::CUfunction>,
+    functions: Vec<Function>,
+    /// The shared memory of every block. Kernels that use less are padded to it, or the driver
+    /// would set a multiprocessor up differently for them, in spite of [`carveout`].
+    shared_bytes: u32,
     /// Whether the code that the driver picked has clusters and dependent launch.
     pub has_clusters: bool,
     /// The warps of any of these kernels that one multiprocessor holds at once.
@@ -57,12 +66,17 @@ impl Module {
             .map_err(explain_load_failure)?;
 
         let carveout = carveout(context)?;
-        let mut loaded =
-            Self { context, functions: Vec::new(), has_clusters: true, resident_warps: u32::MAX };
+        let mut loaded = Self {
+            context,
+            functions: Vec::new(),
+            shared_bytes: 0,
+            has_clusters: true,
+            resident_warps: u32::MAX,
+        };
         for symbol in Kernel::symbols() {
             let symbol = CString::new(symbol).expect("symbols hold no NUL");
-            let (mut function, mut version, mut blocks) = (null_mut(), 0, 0);
-            let ptx = CU_FUNC_ATTRIBUTE_PTX_VERSION;
+            let (mut function, mut version, mut shared, mut blocks) = (null_mut(), 0, 0, 0);
+            let (ptx, size) = (CU_FUNC_ATTRIBUTE_PTX_VERSION, CU_FUNC_ATTRIBUTE_SHARED_SIZE_BYTES);
             let split = CU_FUNC_ATTRIBUTE_PREFERRED_SHARED_MEMORY_CARVEOUT;
             let threads = (BLOCK_WARPS * LANES) as i32;
             // SAFETY: the handles are the driver's own, and it writes one value per call. Asking
@@ -70,6 +84,7 @@ impl Module {
             unsafe {
                 driver!(cuModuleGetFunction(&mut function, module, symbol.as_ptr()))?;
                 driver!(cuFuncGetAttribute(&mut version, ptx, function))?;
+                driver!(cuFuncGetAttribute(&mut shared, size, function))?;
                 driver!(cuFuncSetAttribute(function, split, carveout))?;
                 driver!(cuOccupancyMaxActiveBlocksPerMultiprocessor(
                     &mut blocks,
@@ -78,7 +93,8 @@ impl Module {
                     0
                 ))?;
             }
-            loaded.functions.push(function);
+            loaded.functions.push(Function { raw: function, shared_bytes: shared as u32 });
+            loaded.shared_bytes = loaded.shared_bytes.max(shared as u32);
             loaded.has_clusters &= version >= 90;
             loaded.resident_warps = loaded.resident_warps.min(blocks as u32 * BLOCK_WARPS);
         }
@@ -112,6 +128,7 @@ impl Module {
                 [grid.cluster_blocks, 1, 1],
             ),
         ];
+        let function = &self.functions[kernel.index()];
         let config = sys::CUlaunchConfig {
             gridDimX: grid.blocks,
             gridDimY: grid.height,
@@ -119,15 +136,14 @@ impl Module {
             blockDimX: grid.block_warps * LANES,
             blockDimY: 1,
             blockDimZ: 1,
-            sharedMemBytes: 0,
+            sharedMemBytes: self.shared_bytes - function.shared_bytes,
             hStream: stream.raw().cast(),
             attrs: attributes.as_mut_ptr(),
             numAttrs: u32::from(self.has_clusters) + u32::from(grid.cluster_blocks > 1),
         };
-        let function = self.functions[kernel.index()];
         let mut argument = kernel.argument().cast_mut().cast();
         // SAFETY: `Kernel` pairs each function with its parameters, which the driver copies.
-        unsafe { driver!(cuLaunchKernelEx(&config, function, &mut argument, null_mut())) }
+        unsafe { driver!(cuLaunchKernelEx(&config, function.raw, &mut argument, null_mut())) }
     }
 }
 
