@@ -89,7 +89,7 @@ impl Channel {
         self.run_or_poison(call, stream, |transport| {
             transport.run(call, stream).map_err(|error| match error.kind() {
                 // The others are waiting for a kernel that will not run.
-                ErrorKind::Environment => self.0.health.fail(error),
+                ErrorKind::Environment => self.fail(error),
                 _ => error,
             })
         })
@@ -104,8 +104,15 @@ impl Channel {
         self.run_or_poison(call, stream, |transport| match call.piece_bytes() {
             0 => transport.run(call, stream),
             // The others may be waiting already.
-            _ => transport.run_gemm(&gemm, call, stream).map_err(|it| self.0.health.fail(it)),
+            _ => transport.run_gemm(&gemm, call, stream).map_err(|error| self.fail(error)),
         })
+    }
+
+    /// Fails the group for a call that was not queued. Peers could take a replay's data for it.
+    fn fail(&self, error: Error) -> Error {
+        let first = self.0.health.fail(error);
+        self.0.transport.halt();
+        first
     }
 
     fn run_or_poison(

@@ -22,6 +22,9 @@ pub(crate) trait Transport: Send + Sync {
     /// Copies any asynchronous failure into the channel's health, without waiting for a call.
     fn refresh(&self) {}
 
+    /// Keeps captured graphs from sending, because the group has failed on the host.
+    fn halt(&self) {}
+
     /// Makes captured graphs fail, because the world was rebound. The result lives as long as they.
     fn revoke(&self) -> Option<Weak<dyn StaleGraphs>>;
 }

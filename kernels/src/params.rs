@@ -67,7 +67,7 @@ pub enum Encoding {
 
 /// [`Counters::health`] of a channel that works.
 pub const HEALTHY: u32 = 0;
-/// [`Counters::health`] once a warp has taken on the report of a fault.
+/// [`Counters::health`] once a warp or the host has taken on the report of a fault.
 pub const FAILED: u32 = 1;
 /// [`Counters::health`] as the host sets it, to fail whatever call comes next.
 pub const REVOKED: u32 = 2;

@@ -4,6 +4,7 @@ use std::thread;
 use std::time::{Duration, Instant};
 
 use mdtrt_comm::Collective::{AllReduce, Broadcast};
+use mdtrt_comm::DataType::{Bf16, Fp8};
 use mdtrt_comm::{DataType, ErrorKind, Header, ReduceOp, Stream};
 
 use crate::case::Case;
@@ -33,7 +34,7 @@ fn any_disagreement_shows_both_sides_to_every_rank(transport: Transport) {
         (rooted(0), rooted(1)),
         (small.clone(), Case { collective: AllReduce(ReduceOp::Max), ..small.clone() }),
         (small.clone(), Case { dtype: DataType::Int32, ..small.clone() }),
-        (small.clone(), Case { dtype: DataType::Bf16, ..Case::sum(200, ALL) }),
+        (small.clone(), Case { dtype: Bf16, ..Case::sum(200, ALL) }),
         (large.clone(), Case { tag: 7, ..large.clone() }),
         (large.clone(), Case::sum(100_000, &[2, 1, 0])),
         (small.clone(), next.clone()),
@@ -72,7 +73,7 @@ fn any_disagreement_shows_both_sides_to_every_rank(transport: Transport) {
     });
 }
 
-tests!(a_laggard_is_waited_for: host, peer);
+tests!(a_laggard_is_waited_for: host, peer, nccl);
 fn a_laggard_is_waited_for(transport: Transport) {
     Job::new(transport, 2).run(|rank| {
         rank.meet(&[0, 1]);
@@ -176,22 +177,28 @@ tests!(a_refused_product_fails_the_group_and_ends_its_replays: peer);
 fn a_refused_product_fails_the_group_and_ends_its_replays(transport: Transport) {
     let mut job = Job::new(transport, 2);
     job.settings.timeout = 2 * LIMIT;
+    let case = Case::sum(1000, &[0, 1]);
     job.run(|rank| {
-        let (mut replay, _plugin) = Replay::capture(rank, &Case::sum(1000, &[0, 1]));
-        if rank.rank == 0 {
-            let product = Product::new(false, (DataType::Bf16, DataType::Bf16), [1, 8, 8], &[0, 1]);
-            let (mut plugin, mut staged) = product.stage(rank);
-            staged.inputs[0] = rank.arena.place(staged.inputs[0].desc, None, 1);
-            assert_fails(staged.enqueue(&mut plugin, rank.stream()), &["cannot use a at"]);
-            let (staged, start) = (replay.start(rank), Instant::now());
-            assert_fails(rank.finish(), &["cannot use a at"]);
-            assert!(start.elapsed() < LIMIT, "the replay waited for the timeout");
-            rank.verify_poisoned(&staged).unwrap();
-        }
-        rank.barrier();
-        if rank.rank == 1 {
-            replay.start(rank);
-            assert_fails(rank.finish(), &["rank 0 has failed"]);
+        // The input that is at an odd address.
+        for (factors, input, refusal) in [(Bf16, 0, "use a at"), (Fp8, 2, "use a scale at")] {
+            rank.renew();
+            let (mut replay, _plugin) = Replay::capture(rank, &case);
+            if rank.rank == 0 {
+                let product = Product::new(false, (factors, Bf16), [1, 16, 16], &case.group);
+                let (mut plugin, mut staged) = product.stage(rank);
+                staged.inputs[input] = rank.arena.place(staged.inputs[input].desc, None, 1);
+                assert_fails(staged.enqueue(&mut plugin, rank.stream()), &[refusal]);
+                let (staged, start) = (replay.start(rank), Instant::now());
+                assert_fails(rank.finish(), &[refusal]);
+                assert!(start.elapsed() < LIMIT, "the replay waited for the timeout");
+                rank.verify_poisoned(&staged).unwrap();
+            }
+            rank.barrier();
+            if rank.rank == 1 {
+                // Had the replay sent its data, this call would take that for the refused one's.
+                assert_fails(rank.attempt(&case), &["rank 0 has failed"]);
+            }
+            rank.barrier();
         }
     });
 }

@@ -10,7 +10,7 @@ use mdtrt_kernels::{CopyParams, Region};
 
 use super::cuda::{Context, Module, fill};
 use super::launch::{address, copy};
-use crate::{Call, DataType, Error, Gemm, Result, Stream, lock};
+use crate::{Buffer, Call, DataType, Error, Gemm, Result, Stream, lock};
 
 /// What NVIDIA advises for its newest GPUs.
 pub(super) const WORKSPACE_BYTES: usize = 32 << 20;
@@ -87,23 +87,18 @@ impl Multiplier {
                  a and w in fp16 or bf16"
             )));
         }
-        let alignment = |name, buffer, dtype: DataType| {
-            let (has, needs) = (address(buffer), if is_fp8 { 16 } else { dtype.bytes(1) as u64 });
-            match has.is_multiple_of(needs) {
-                true => Ok(1 << (has | 256).trailing_zeros()),
-                false => Err(Error::invalid(format!(
-                    "cuBLASLt cannot use {name} at {has:#x}; put it at a multiple of {needs} bytes"
-                ))),
-            }
-        };
+        for scale in gemm.scales.into_iter().flatten() {
+            alignment("a scale", scale, size_of::<f32>())?;
+        }
+        let needs = |dtype: DataType| if is_fp8 { 16 } else { dtype.bytes(1) };
         Ok(Problem {
             factors: gemm.dtype,
             product: call.dtype,
             sizes: [call.outer, gemm.depth, call.inner],
             alignments: [
-                alignment("a", gemm.a, gemm.dtype)?,
-                alignment("w", gemm.w, gemm.dtype)?,
-                alignment("the output", call.input, call.dtype)?,
+                alignment("a", gemm.a, needs(gemm.dtype))?,
+                alignment("w", gemm.w, needs(gemm.dtype))?,
+                alignment("the output", call.input, needs(call.dtype))?,
             ],
             // An fp32 bias does not come with every type of factor.
             adds_bias: call.dtype != DataType::Fp32
@@ -127,4 +122,15 @@ impl Multiplier {
         algorithms.insert(*problem, algorithm);
         Ok(algorithm)
     }
+}
+
+/// The buffer's alignment, as far as cuBLASLt cares. It must be at least `needs` bytes.
+fn alignment(name: &str, buffer: Buffer, needs: usize) -> Result<u32> {
+    let has = address(buffer);
+    if has.is_multiple_of(needs as u64) {
+        return Ok(1 << (has | 256).trailing_zeros());
+    }
+    Err(Error::invalid(format!(
+        "cuBLASLt cannot use {name} at {has:#x}; put it at a multiple of {needs} bytes"
+    )))
 }

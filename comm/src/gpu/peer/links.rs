@@ -6,8 +6,8 @@ use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
 use mdtrt_kernels::{
-    CopyParams, Counters, HEADER_WORDS, LABEL_BYTES, LINE_BYTES, MAILBOX_BYTES, REVOKED, Region,
-    Route, SLOTS,
+    CopyParams, Counters, HEADER_WORDS, LABEL_BYTES, LINE_BYTES, MAILBOX_BYTES, Region, Route,
+    SLOTS,
 };
 
 use super::header;
@@ -169,10 +169,10 @@ impl Links {
         Ok(self.workspace.get_or_init(|| workspace).address())
     }
 
-    /// Fails every later kernel on these links.
-    pub(super) fn revoke(&self) -> Result<()> {
-        let (own, health) = (&self.buffers[self.index], COUNTERS_AT + offset_of!(Counters, health));
-        self.module.context().aside(|| PrivateStream::new()?.set(own, health, 1, REVOKED))
+    /// Sets [`Counters::health`], which fails every later kernel on these links.
+    pub(super) fn close(&self, health: u32) -> Result<()> {
+        let (own, at) = (&self.buffers[self.index], COUNTERS_AT + offset_of!(Counters, health));
+        self.module.context().aside(|| PrivateStream::new()?.set(own, at, 1, health))
     }
 
     pub(super) fn route(&self, call: &Call, plan: &Plan) -> Route {

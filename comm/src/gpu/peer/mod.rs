@@ -7,6 +7,7 @@ mod monitor;
 use std::sync::{Arc, Weak};
 
 pub(super) use links::Links;
+use mdtrt_kernels::{FAILED, REVOKED};
 use monitor::Monitor;
 
 use super::gemm::Multiplier;
@@ -72,8 +73,13 @@ impl Transport for PeerTransport {
         let _ = self.monitor.check();
     }
 
+    fn halt(&self) {
+        // This fails if the context has, and then no graph runs either.
+        let _ = self.links.resources().close(FAILED);
+    }
+
     fn revoke(&self) -> Option<Weak<dyn StaleGraphs>> {
-        if let Err(error) = self.links.resources().revoke() {
+        if let Err(error) = self.links.resources().close(REVOKED) {
             log::warn!("graphs captured before the rebinding may still run: {error}");
         }
         Some(Arc::downgrade(&self.monitor) as _)
