@@ -11,6 +11,7 @@ mod cuda;
 #[path = "../plugins/tests/plugins/support.rs"]
 mod support;
 
+use std::hash::{BuildHasher, RandomState};
 use std::ptr::null_mut;
 use std::sync::Barrier;
 use std::time::Duration;
@@ -58,14 +59,14 @@ fn run(world: &World, rank: usize, ranks: usize, step: &Barrier) {
     let mut norm = plugin("AllReduceRmsNorm epsilon=1e-5").attach();
     let mut lone = plugin(&format!("GemmAllReduce group={rank}")).attach();
     let deepest = DEPTHS[1] / ranks;
-    let [a, w, weight] =
-        [MOST_ROWS * deepest, HIDDEN * deepest, HIDDEN].map(|it| filled(it, stream));
-    let activations = [MOST_ROWS * HIDDEN; 4].map(|elements| filled(elements, stream));
+    let [a, w, weight] = [MOST_ROWS * deepest, HIDDEN * deepest, HIDDEN].map(random);
+    let activations = [MOST_ROWS * HIDDEN; 5].map(random);
 
     for (depth, rows) in DEPTHS.into_iter().flat_map(|it| ROWS.map(|rows| (it / ranks, rows))) {
         let (a, w) = (tensor(&a, &[rows, depth]), tensor(&w, &[HIDDEN, depth]));
         let weight = tensor(&weight, &[HIDDEN]);
-        let [x, residual, y, sum] = activations.each_ref().map(|it| tensor(it, &[rows, HIDDEN]));
+        let [x, residual, y, fused_y, sum] =
+            activations.each_ref().map(|it| tensor(it, &[rows, HIDDEN]));
         let none = tensor(&activations[0], &[0, HIDDEN]);
         let calls = (4096 / rows).clamp(2, 20);
         let mut apart = || {
@@ -76,12 +77,13 @@ fn run(world: &World, rank: usize, ranks: usize, step: &Barrier) {
             }
             norm.enqueue(&[x, residual, weight], &[y, sum], stream)
         };
-        let mut together = || fused.enqueue(&[a, w, residual, weight], &[y, sum], stream);
+        let mut together = || fused.enqueue(&[a, w, residual, weight], &[fused_y, sum], stream);
         let graphs = [&mut apart as &mut dyn FnMut() -> _, &mut together]
             .map(|queue| Graph::capture(stream, || (0..calls).for_each(|_| queue().unwrap())));
         step.wait();
         let [apart, together] = race(&graphs, stream, step).map(|time| time / calls as f32);
         world.check().unwrap();
+        assert!(download(&y) == download(&fused_y), "the two sides differ at M = {rows}");
         if rank == 0 {
             let ratio = together / apart;
             println!("| {ranks} | {depth} | {rows} | {apart:.1} | {together:.1} | {ratio:.3} |");
@@ -111,13 +113,22 @@ fn race(graphs: &[Graph; 2], stream: Stream, step: &Barrier) -> [f32; 2] {
     times.map(|mut times| *times.select_nth_unstable_by(ROUNDS / 2, f32::total_cmp).1 * 1e3)
 }
 
-/// Small bf16 values of both signs.
-fn filled(elements: usize, stream: Stream) -> Allocation {
-    let memory = Allocation::new(2 * elements);
-    // SAFETY: the words lie in the allocation, and are set before this returns.
-    unsafe { driver!(cuMemsetD32Async(memory.0, 0x3c55_bc2b, elements / 2, stream.raw().cast())) };
-    cuda::synchronise(stream);
+/// Random bf16 values of both signs, between 1/128 and 1/32.
+fn random(elements: usize) -> Allocation {
+    let (memory, hasher) = (Allocation::new(2 * elements), RandomState::new());
+    let word = |index| hasher.hash_one(index) & 0x80ff_80ff_80ff_80ff | 0x3c00_3c00_3c00_3c00;
+    let words: Vec<u64> = (0..elements / 4).map(word).collect();
+    // SAFETY: both sides hold these bytes.
+    unsafe { driver!(cuMemcpyHtoD_v2(memory.0, words.as_ptr().cast(), 2 * elements)) };
+    cuda::synchronise(Stream::DEFAULT);
     memory
+}
+
+fn download(tensor: &Tensor) -> Vec<u8> {
+    let (mut bytes, from) = (vec![0; tensor.data.len()], tensor.data.address() as u64);
+    // SAFETY: both sides hold these bytes.
+    unsafe { driver!(cuMemcpyDtoH_v2(bytes.as_mut_ptr().cast(), from, bytes.len())) };
+    bytes
 }
 
 fn tensor<'a>(memory: &'a Allocation, dims: &[usize]) -> Tensor<'a> {
