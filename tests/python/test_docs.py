@@ -1,5 +1,6 @@
 """The manual is true: its example runs, and the errors that it quotes exist."""
 
+import ast
 import re
 
 from support import ROOT, python
@@ -16,10 +17,12 @@ def test_troubleshooting_quotes_messages_that_exist():
     files = [it for at in folders for it in (ROOT / at).rglob("*.rs") if it.name != "tests.rs"]
     source = "".join(file.read_text().split("#[cfg(test)]\nmod tests {")[0] for file in files)
     source = re.sub(r"\\\n\s*|^\s*//.*", "", source, flags=re.MULTILINE)
+    for file in (ROOT / "python").rglob("*.py"):  # Parsing joins a message's lines.
+        source += ast.unparse(ast.parse(file.read_text()))
     page = (ROOT / "docs" / "troubleshooting.md").read_text(encoding="utf-8")
-    cells = re.findall(r"^\| (`.*?`) \|", page, re.MULTILINE)
+    cells = re.findall(r"^\| (?:[\w ]+ \| )?(`.*?`) \|", page, re.MULTILINE)
     quotes = [quote for cell in cells for quote in cell.split("`")[1::2]]
-    assert len(quotes) > 50
+    assert len(quotes) > 200
     patterns = {quote: ".*".join(map(re.escape, quote.strip("…").split("…"))) for quote in quotes}
     assert [quote for quote in quotes if not re.search(patterns[quote], source)] == []
 

@@ -119,3 +119,15 @@ def test_a_death_raises_no_sigpipe_and_is_not_hidden_by_a_forked_worker(monkeypa
     """
     result = python("-c", MET + textwrap.dedent(script), "{rank}", ranks=2, status=1)
     assert "rank 1 has exited" in result.stderr
+
+
+def test_a_crash_leaves_no_file(tmp_path, monkeypatch):
+    for variable in ["HOME", "TMPDIR", "XDG_RUNTIME_DIR"]:
+        monkeypatch.setenv(variable, str(tmp_path))
+
+    def files():
+        return {*tmp_path.iterdir(), *Path("/dev/shm").iterdir(), *Path("/tmp").glob("*mdtrt*")}
+
+    before = files()
+    python("-c", f"{MET}os.kill(os.getpid(), signal.SIGKILL)", ranks=2, status=137, cwd=tmp_path)
+    assert files() <= before

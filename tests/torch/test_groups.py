@@ -12,6 +12,7 @@ from torch.distributed import _functional_collectives as collectives
 from torch.fx.experimental.proxy_tensor import make_fx
 
 import mdtrt.torch
+from mdtrt._cuda import has_gpu
 from mdtrt.torch import _groups, _meeting
 from ranks import calls_in, on_ranks, plugin_calls
 from samples import ours
@@ -53,6 +54,26 @@ def compare_with_gloo():
 
 def test_each_collective_keeps_its_op_and_group_and_uneven_splits_stay():
     on_ranks(3, compare_with_gloo)
+
+
+def sum_beside_nccl():
+    rank = int(os.environ["RANK"])
+    # So that NCCL accepts ranks that share a GPU.
+    os.environ.update(NCCL_HOSTID=f"rank-{rank}", NCCL_SOCKET_IFNAME="lo", NCCL_IB_DISABLE="1")
+    torch.cuda.set_device(rank % torch.cuda.device_count())
+    dist.init_process_group("nccl")
+    x = torch.arange(1000.0, device="cuda") * (rank + 1)
+    expected = x.clone()
+    dist.all_reduce(expected)
+    assert torch.equal(ours.all_reduce(x, world_size=2, reduce_op="sum"), expected)
+    dist.destroy_process_group()
+    assert torch.equal(ours.all_reduce(x, world_size=2, reduce_op="sum"), expected)
+    mdtrt.check()
+
+
+@pytest.mark.skipif(not has_gpu(), reason="there is no GPU")
+def test_the_default_group_may_use_nccl():
+    on_ranks(2, sum_beside_nccl, start="spawn")
 
 
 def members(size):

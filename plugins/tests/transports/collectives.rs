@@ -113,8 +113,7 @@ fn groups_of_one_to_eight(transport: Transport) {
     Job::new(transport, 8).run(|rank| {
         each_split(rank, |rank, group, round| {
             if transport != Transport::Nccl {
-                let one_in = if transport == Transport::Host { 3 } else { 1 };
-                return check_table(rank, group, one_in, round);
+                return check_table(rank, group, 1, round);
             }
             // Making a communicator is slow, so the norm shares these.
             check_table(rank, group, 35, round);

@@ -3,6 +3,7 @@
 use std::fmt;
 use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
 
+use log::Level;
 use mdtrt_comm::Collective::AllReduceRmsNorm;
 use mdtrt_comm::DataType::{self, Bf16, Fp4, Fp8, Fp16, Fp32};
 use mdtrt_plugins::{Plugin, TensorDesc};
@@ -11,6 +12,7 @@ use crate::case::{Case, Norm, SUM, desc};
 use crate::channels::assert_fails;
 use crate::cuda::{Graph, trace};
 use crate::job::{Job, Transport, note, tests};
+use crate::logs::Log;
 use crate::numbers::{E4M3, decode, encode, float, mix, rounding, widen};
 use crate::rank::{Outputs, Rank, Staged, Verdict};
 use crate::reference::{verify_normalised, verify_quantised};
@@ -285,7 +287,9 @@ fn all_ranks_do_without_a_window_if_one_must(transport: Transport) {
             std::env::set_var("NCCL_WIN_ENABLE", "0");
             std::env::set_var("NCCL_LOCAL_REGISTER", if rank.rank == 1 { "0" } else { "1" });
         }
+        let log = Log::start();
         check_copies(rank, false);
+        assert_eq!(log.count(Level::Warn, &["summed in an ordinary buffer"]), 1);
     });
 }
 

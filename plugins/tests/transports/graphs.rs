@@ -1,9 +1,9 @@
 //! Calls that are captured into CUDA graphs.
 
-use std::sync::Mutex;
 use std::thread;
 use std::time::{Duration, Instant};
 
+use log::Level;
 use mdtrt_comm::Collective::AllToAll;
 use mdtrt_plugins::Plugin;
 
@@ -11,6 +11,7 @@ use crate::case::Case;
 use crate::channels::{LIMIT, assert_fails};
 use crate::cuda::Graph;
 use crate::job::{Job, Transport, tests};
+use crate::logs::Log;
 use crate::rank::{Rank, Staged};
 
 /// A graph of two calls of one case.
@@ -115,30 +116,11 @@ fn rebinding_fails_graphs_but_not_contexts(transport: Transport) {
     });
 }
 
-struct Errors(Mutex<Vec<String>>);
-
-impl log::Log for Errors {
-    fn enabled(&self, _: &log::Metadata) -> bool {
-        true
-    }
-
-    fn log(&self, record: &log::Record) {
-        self.0.lock().unwrap().push(record.args().to_string());
-    }
-
-    fn flush(&self) {}
-}
-
 tests!(a_program_that_only_replays_sees_a_timeout_in_the_log: peer);
 fn a_program_that_only_replays_sees_a_timeout_in_the_log(transport: Transport) {
-    static ERRORS: Errors = Errors(Mutex::new(Vec::new()));
-    log::set_logger(&ERRORS).unwrap();
-    log::set_max_level(log::LevelFilter::Error);
+    let log = Log::start();
     let phrases = ["rank 0, call 5", "AllReduceRmsNorm", "tag 4321", "for rank 1"];
-    let is_logged = || {
-        let errors = ERRORS.0.lock().unwrap();
-        errors.iter().any(|error| phrases.iter().all(|phrase| error.contains(phrase)))
-    };
+    let is_logged = || log.count(Level::Error, &phrases) > 0;
     let mut job = Job::new(transport, 2);
     job.settings.timeout = Duration::from_millis(700);
     job.run(|rank| {

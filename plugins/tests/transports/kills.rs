@@ -39,9 +39,9 @@ impl Kill {
     fn new(transport: Transport, number: usize) -> Self {
         use Moment::*;
         let (moments, size) = match transport {
-            Transport::Host => (&[Calling, Meeting, Leaving, Calling][..], 3),
-            Transport::Peer => (&[Calling, Meeting, Leaving, Replaying][..], 3),
-            Transport::Nccl => (&[Calling, Replaying][..], 2),
+            Transport::Host => ([Calling, Meeting, Leaving, Calling], 3),
+            Transport::Peer => ([Calling, Meeting, Leaving, Replaying], 3),
+            Transport::Nccl => ([Calling, Meeting, Leaving, Replaying], 2),
         };
         let mut job = Job::new(transport, size);
         // Death must be noticed whatever the timeout.
@@ -67,16 +67,16 @@ impl Kill {
         rank.meet(&group);
         if self.moment == Moment::Meeting {
             // A rank that dies before it turns up looks like one that is late.
-            let is_host = rank.transport() == Transport::Host;
-            rank.job.settings.connect_timeout =
-                Duration::from_millis(if is_host { 100 } else { 500 });
+            let patience = [100, 500, 5000][rank.transport() as usize];
+            rank.job.settings.connect_timeout = Duration::from_millis(patience);
+            let key = key(rank.rank, self.job.size);
             rank.renew();
             let start = Instant::now();
-            let rehearsal = rank.world.channel(&key(rank.rank, 3), rank.stream()).map(drop);
+            let rehearsal = rank.world.channel(&key, rank.stream()).map(drop);
             let span = if rehearsal.is_ok() { start.elapsed() } else { Duration::ZERO };
             rank.renew();
             self.arm(rank, Moment::Meeting, span);
-            rank.world.channel(&key(rank.rank, 3), rank.stream())?;
+            rank.world.channel(&key, rank.stream())?;
         }
         let (meeting, calls) =
             (start.elapsed(), Duration::from_millis([5, 60, 60][rank.transport() as usize]));
@@ -152,7 +152,7 @@ fn no_hang_no_wrong_sum_and_no_leftover(transport: Transport) {
     {
         Kill::new(transport, number.parse().unwrap()).be_victim(venue);
     }
-    let count = [200, 20, 2][transport as usize];
+    let count = [200, 20, 4][transport as usize];
     let start = |number| {
         let (kill, venue) = (Kill::new(transport, number), unique_name());
         // The survivor is the host `rank-0` to NCCL.

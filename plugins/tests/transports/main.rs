@@ -6,6 +6,7 @@ mod case;
 mod channels;
 mod cuda;
 mod job;
+mod logs;
 mod numbers;
 #[allow(dead_code)]
 #[path = "../plugins/support.rs"]
