@@ -212,7 +212,29 @@ fn table(transport: Transport, group: &[u32]) -> Vec<Product> {
 
 tests!(every_type_and_batch_matches_fp64: host, peer, nccl);
 fn every_type_and_batch_matches_fp64(transport: Transport) {
-    // A GPU has room for two groups that wait. A lone rank never does.
+    let check = |rank: &mut Rank, group: &[u32]| {
+        rank.meet(group);
+        for product in table(transport, group) {
+            if transport != Transport::Host {
+                product.check(rank, true);
+            }
+            product.check(rank, false);
+        }
+    };
+    if transport == Transport::Peer {
+        // In one CUDA context, a group's product could get between another's waiting grids.
+        for group in [
+            &[0][..],
+            &[1, 0],
+            &[2, 0, 1],
+            &[0, 1, 2, 3],
+            &[0, 1, 2, 3, 4, 5],
+            &[0, 1, 2, 3, 4, 5, 6, 7],
+        ] {
+            Job::new(transport, group.len() as u32).run(|rank| check(rank, group));
+        }
+        return;
+    }
     let splits: [&[&[u32]]; 3] = [
         &[&[0, 1, 2, 3, 4, 5, 6, 7]],
         &[&[2, 0, 1], &[3, 4, 5, 6], &[7]],
@@ -220,14 +242,7 @@ fn every_type_and_batch_matches_fp64(transport: Transport) {
     ];
     Job::new(transport, 8).run(|rank| {
         for split in splits {
-            let group = split.iter().find(|group| group.contains(&rank.rank)).unwrap();
-            rank.meet(group);
-            for product in table(transport, group) {
-                if transport != Transport::Host {
-                    product.check(rank, true);
-                }
-                product.check(rank, false);
-            }
+            check(rank, split.iter().find(|group| group.contains(&rank.rank)).unwrap());
         }
     });
 }
