@@ -123,9 +123,10 @@ fn a_process_exits_cleanly_while_and_after_nccl_frees(transport: Transport) {
         // The driver lets go of a graph's resources on a thread of its own.
         thread::sleep(Duration::from_millis(200));
         rank.renew();
-        assert!(is_keeping());
         let start = Instant::now();
-        thread::sleep(LINGER + Duration::from_millis(30) * rank.rank.pow(2));
+        thread::sleep(LINGER * 5 / 6);
+        assert!(is_keeping(), "a process that exits at once would have waited for NCCL");
+        thread::sleep(LINGER / 6 + Duration::from_millis(30) * rank.rank.pow(2));
         while rank.rank == 3 && is_keeping() {
             assert!(start.elapsed() < LIMIT, "the communicator is never freed");
             thread::sleep(Duration::from_millis(10));
