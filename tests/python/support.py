@@ -19,10 +19,8 @@ from mdtrt._tensorrt import import_tensorrt
 ROOT = Path(__file__).resolve().parents[2]
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
 STEAM = "The history of the steam engine begins"
-DEVICES = [
-    "cpu",
-    pytest.param("cuda", marks=pytest.mark.skipif(not has_gpu(), reason="there is no GPU")),
-]
+needs_gpu = pytest.mark.skipif(not has_gpu(), reason="there is no GPU")
+DEVICES = ["cpu", pytest.param("cuda", marks=needs_gpu)]
 TRANSPORTS = {"cpu": "host", "cuda": "peer"}
 
 

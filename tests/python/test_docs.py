@@ -12,19 +12,27 @@ def test_checking_a_sharded_model():
     assert python("-c", script, "{rank}", ranks=2).stdout.count("[ 1. 20.]") == 2
 
 
+def assert_quoted_from(source, cell_pattern):
+    page = (ROOT / "docs" / "troubleshooting.md").read_text(encoding="utf-8")
+    cells = re.findall(cell_pattern, page, re.MULTILINE)
+    quotes = [quote for cell in cells for quote in cell.split("`")[1::2]]
+    assert len(quotes) > 100
+    patterns = {quote: ".*".join(map(re.escape, quote.strip("…").split("…"))) for quote in quotes}
+    assert [quote for quote in quotes if not re.search(patterns[quote], source)] == []
+
+
 def test_troubleshooting_quotes_messages_that_exist():
     folders = ["src", "comm/src", "plugins/src", "cli/src"]
     files = [it for at in folders for it in (ROOT / at).rglob("*.rs") if it.name != "tests.rs"]
     source = "".join(file.read_text().split("#[cfg(test)]\nmod tests {")[0] for file in files)
     source = re.sub(r"\\\n\s*|^\s*//.*", "", source, flags=re.MULTILINE)
-    for file in (ROOT / "python").rglob("*.py"):  # Parsing joins a message's lines.
-        source += ast.unparse(ast.parse(file.read_text()))
-    page = (ROOT / "docs" / "troubleshooting.md").read_text(encoding="utf-8")
-    cells = re.findall(r"^\| (?:[\w ]+ \| )?(`.*?`) \|", page, re.MULTILINE)
-    quotes = [quote for cell in cells for quote in cell.split("`")[1::2]]
-    assert len(quotes) > 200
-    patterns = {quote: ".*".join(map(re.escape, quote.strip("…").split("…"))) for quote in quotes}
-    assert [quote for quote in quotes if not re.search(patterns[quote], source)] == []
+    assert_quoted_from(source, r"^\| (`.*?`) \|")
+
+
+def test_troubleshooting_quotes_python_messages_that_exist():
+    # Parsing joins a message's lines.
+    trees = [ast.parse(file.read_text()) for file in (ROOT / "python").rglob("*.py")]
+    assert_quoted_from("\n".join(map(ast.unparse, trees)), r"^\| [\w ]+ \| (`.*?`) \|")
 
 
 def test_the_map_names_files_that_exist():

@@ -12,10 +12,10 @@ from torch.distributed import _functional_collectives as collectives
 from torch.fx.experimental.proxy_tensor import make_fx
 
 import mdtrt.torch
-from mdtrt._cuda import has_gpu
 from mdtrt.torch import _groups, _meeting
 from ranks import calls_in, on_ranks, plugin_calls
 from samples import ours
+from support import needs_gpu
 
 
 def compare_with_gloo():
@@ -71,7 +71,7 @@ def sum_beside_nccl():
     mdtrt.check()
 
 
-@pytest.mark.skipif(not has_gpu(), reason="there is no GPU")
+@needs_gpu
 def test_the_default_group_may_use_nccl():
     on_ranks(2, sum_beside_nccl, start="spawn")
 

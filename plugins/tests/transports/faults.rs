@@ -180,7 +180,9 @@ fn a_refused_product_fails_the_group_and_ends_its_replays(transport: Transport) 
     let case = Case::sum(1000, &[0, 1]);
     job.run(|rank| {
         // The input that is at an odd address.
-        for (factors, input, refusal) in [(Bf16, 0, "use a at"), (Fp8, 2, "use a scale at")] {
+        for (factors, input, refusal) in
+            [(Bf16, 0, "cannot use a at"), (Fp8, 2, "cannot use a scale at")]
+        {
             rank.renew();
             let (mut replay, _plugin) = Replay::capture(rank, &case);
             if rank.rank == 0 {
@@ -197,6 +199,9 @@ fn a_refused_product_fails_the_group_and_ends_its_replays(transport: Transport) 
             if rank.rank == 1 {
                 // Had the replay sent its data, this call would take that for the refused one's.
                 assert_fails(rank.attempt(&case), &["rank 0 has failed"]);
+                let staged = replay.start(rank);
+                assert_fails(rank.finish(), &["rank 0 has failed"]);
+                rank.verify_poisoned(&staged).unwrap();
             }
             rank.barrier();
         }

@@ -221,25 +221,20 @@ fn every_type_and_batch_matches_fp64(transport: Transport) {
             product.check(rank, false);
         }
     };
-    if transport == Transport::Peer {
-        // In one CUDA context, a group's product could get between another's waiting grids.
-        for group in [
-            &[0][..],
-            &[1, 0],
-            &[2, 0, 1],
-            &[0, 1, 2, 3],
-            &[0, 1, 2, 3, 4, 5],
-            &[0, 1, 2, 3, 4, 5, 6, 7],
-        ] {
-            Job::new(transport, group.len() as u32).run(|rank| check(rank, group));
-        }
-        return;
-    }
     let splits: [&[&[u32]]; 3] = [
         &[&[0, 1, 2, 3, 4, 5, 6, 7]],
         &[&[2, 0, 1], &[3, 4, 5, 6], &[7]],
         &[&[1, 0], &[2, 3, 4, 5, 6, 7]],
     ];
+    if transport == Transport::Peer {
+        // In one CUDA context, a group's product could get between another's waiting grids.
+        for group in splits.concat() {
+            let lowest = group.iter().min().unwrap();
+            let group: Vec<_> = group.iter().map(|rank| rank - lowest).collect();
+            Job::new(transport, group.len() as u32).run(|rank| check(rank, &group));
+        }
+        return;
+    }
     Job::new(transport, 8).run(|rank| {
         for split in splits {
             check(rank, split.iter().find(|group| group.contains(&rank.rank)).unwrap());

@@ -83,7 +83,7 @@ fn a_waiting_grid_leaves_room_for_our_other_kernels(transport: Transport) {
         let group: &[u32] = if rank.rank == 2 { &[2] } else { &[0, 1] };
         rank.meet(group);
         // Blocks of one to eight warps, alone and in clusters, with and without shared memory.
-        let norms = [64, 576, 4095, 4096, 8192].map(|hidden| Case::norm(300, hidden, group));
+        let norms = [64, 576, 4095, 4096, 6144, 8192].map(|hidden| Case::norm(300, hidden, group));
         let sums = [1, 1 << 17, 1 << 20].map(|length| Case::sum(length, group));
         let cases = [&norms[..], &sums].concat();
         for (waiting, other) in cases.iter().flat_map(|a| cases.iter().map(move |b| (a, b))) {
@@ -96,7 +96,7 @@ fn a_waiting_grid_leaves_room_for_our_other_kernels(transport: Transport) {
                 }
                 staged.enqueue(&mut plugin, rank.stream()).unwrap();
                 if turn == 0 {
-                    thread::sleep(Duration::from_millis(10));
+                    thread::sleep(Duration::from_millis(50));
                 } else if turn == 2 && !ends_soon(rank.stream()) {
                     rank.report::<()>(other, Err(format!("kept out by {waiting}")));
                 }
