@@ -50,7 +50,7 @@ struct Binding {
     channels: Mutex<HashMap<ChannelKey, Arc<OnceLock<Result<Channel>>>>>,
     last_transport: Mutex<Option<&'static str>>,
     /// Retired by rebinding, which ends the meetings in progress.
-    health: Health,
+    health: Arc<Health>,
 }
 
 impl World {
@@ -208,7 +208,7 @@ impl Binding {
             identity: Identity::new(config, Env::PROCESS)?,
             channels: Mutex::default(),
             last_transport: Mutex::default(),
-            health: Health::default(),
+            health: Arc::default(),
         }))
     }
 
@@ -232,7 +232,7 @@ impl Binding {
             health: &self.health,
         };
         let mesh = rendezvous::meet(&invitation, || self.identity.venue())?;
-        let health = Arc::new(Health::default());
+        let health = Arc::new(Health::within(self.health.clone()));
         let transport = match memory {
             MemoryKind::Gpu => gpu::connect(mesh, key, health.clone(), settings, stream)?,
             MemoryKind::Host => Box::new(HostTransport::new(mesh, health.clone(), settings)),

@@ -33,19 +33,24 @@ fn replicas_can_be_rebound_to_other_parts_of_the_job() {
     });
 }
 
+/// Channels are revoked in turn, so with many, some callers hear their partner leave first.
 #[test]
 fn checking_does_not_wait_for_a_call_and_rebinding_ends_it() {
-    let (world, start) = (thread_world(settings()), Barrier::new(2));
-    let channels = each_rank(2, |rank| join(&world, rank, 2).unwrap());
+    const CHANNELS: u32 = 16;
+    let (world, start) = (thread_world(settings()), Barrier::new(CHANNELS as usize + 1));
     thread::scope(|scope| {
         scope.spawn(|| {
             start.wait();
-            assert_fails(sum(&channels[0], 2, 1.0), &["rebound"]);
+            thread::sleep(Duration::from_millis(50));
+            assert_eq!(world.check(), Ok(()));
+            world.rebind(config(RankSource::Engine)).unwrap();
         });
-        start.wait();
-        thread::sleep(Duration::from_millis(50));
-        assert_eq!(world.check(), Ok(()));
-        world.rebind(config(RankSource::Engine)).unwrap();
+        each_rank(CHANNELS, |channel| {
+            let key = |rank| ChannelKey { channel, ..key(rank, 2) };
+            let ends = each_rank(2, |rank| world.channel(&key(rank), Stream::DEFAULT));
+            start.wait();
+            assert_fails(sum(ends[0].as_ref().unwrap(), 2, 1.0), &["rebound"]);
+        });
     });
     each_rank(2, |rank| take_part(&world, rank, 2));
 }
