@@ -9,7 +9,8 @@
 // time that place is written. The bits that the tags displace travel in a *label* beside the line,
 // tagged in the same way, along with the call's signature. So every bit pattern can be sent,
 // nothing is ever cleared, there is no counter to wrap, and no word's arrival says anything about
-// another's, which is why no fence is needed.
+// another's, which is why no fence is needed. A lane that lies beyond the end of a short line sends
+// nothing, so each lane keeps its own tags.
 //
 // A step sends every member at least a label, even with no line. Receiving it proves that the
 // member has finished reading the step before, so the next step may overwrite that half. It also
@@ -22,8 +23,8 @@
 
 namespace mdtrt {
 
-// All lanes of a warp call each method together. Lane i < SLOTS looks after slot i's tags and
-// label.
+// All lanes of a warp call each method together, each with the slots in which it has bytes. Lane
+// i < SLOTS looks after slot i's label.
 template <class Team>
 class Link {
  public:
@@ -39,7 +40,8 @@ class Link {
   // Only starts its loads: the first send looks at them, after the caller has started its own.
   MDTRT_INLINE void open() {
     if (is_alone()) return;
-    if (lane_id() < SLOTS) tags_ = atomicExch(&saved_tags(), kInUse);
+    if (lane_id() < SLOTS) label_tags_ = atomicExch(&saved_tags(LANES + place_), kInUse);
+    line_tags_ = saved_tags(lane_id());
     health_ = system_load(health_of(route_));
     if ((warp_ | lane_id() | route_.is_counted) == 0) {
       increment(route_.counters + offsetof(Counters, calls));
@@ -48,7 +50,8 @@ class Link {
 
   MDTRT_INLINE void close() {
     if (is_alone()) return;
-    if (lane_id() < SLOTS) saved_tags() = tags_;
+    saved_tags(lane_id()) = line_tags_;
+    if (lane_id() < SLOTS) saved_tags(LANES + place_) = label_tags_;
     if (failed() && fault_ != kFaultElsewhere) report(route_, fault_);
   }
 
@@ -56,10 +59,10 @@ class Link {
   // kDistinct.
   template <uint32_t kDistinct = SLOTS>
   MDTRT_INLINE void send(const Slots& values, uint32_t slots) {
-    if (ballot(((tags_ & kInUse) | health_) && !failed())) fail(claim(route_, FAULT_IN_USE));
+    if (ballot(((label_tags_ & kInUse) | health_) && !failed())) fail(claim(route_, FAULT_IN_USE));
     const uint32_t lines = slots & remote_slots_;
-    const bool labelled = flip(lines, kLineOut, kLabelOut);
-    const uint32_t line_tags = ballot(tags_ & kLineOut);
+    const bool labelled = flip_label(lines, kLabelOut);
+    const uint32_t line_tags = flip_lines(lines, kLinesOutAt);
     const uint32_t half = current_half();
     const uint32_t at = line_offset(half);
 
@@ -73,7 +76,7 @@ class Link {
       const uint32_t first = ballot(value.x & 1), second = ballot(value.z & 1);
       if (i == 0 || lane_id() % kDistinct == i) label.x = first, label.z = second;
     }
-    if (tags_ & kLabelOut) label.y |= 1, label.w |= 1;
+    if (label_tags_ & kLabelOut) label.y |= 1, label.w |= 1;
     system_store(label_out_ + label_offset(half), label, labelled);
   }
 
@@ -90,14 +93,16 @@ class Link {
   }
 
  private:
-  // A tags word: four tags for the half in use, four for the other half, and two flags.
-  static constexpr uint32_t kLineOut = 1, kLabelOut = 2, kLineIn = 4, kLabelIn = 8;
-  static constexpr uint32_t kSecondHalf = 0x100, kInUse = 0x200;
+  // A lane's line tags: two bytes for the half in use, with a bit for each place, and two for the
+  // other half.
+  static constexpr uint32_t kLinesOutAt = 0, kLinesInAt = SLOTS;
+  // A slot's label tags: two for the half in use, two for the other half, and two flags.
+  static constexpr uint32_t kLabelOut = 1, kLabelIn = 2, kSecondHalf = 0x10, kInUse = 0x20;
 
   MDTRT_INLINE void poll(Slots& values, uint32_t lines) {
-    const bool labelled = flip(lines, kLineIn, kLabelIn);
-    const uint32_t line_tags = ballot(tags_ & kLineIn);
-    const uint32_t label_tag = (tags_ & kLabelIn) != 0;
+    const bool labelled = flip_label(lines, kLabelIn);
+    const uint32_t line_tags = flip_lines(lines, kLinesInAt);
+    const uint32_t label_tag = (label_tags_ & kLabelIn) != 0;
     const uint32_t half = current_half();
     const uint64_t lines_in = route_.mailboxes + line_offset(half);
     const uint64_t label_in = route_.mailboxes + label_offset(half) + place_ * LABEL_BYTES;
@@ -126,13 +131,16 @@ class Link {
       lines_due |= !labels_missing;
     }
 
+    const uint32_t beyond_end = in_any_lane(lines) & ~lines;
 #pragma unroll
     for (uint32_t i = 0; i < Team::kSlots; ++i) {
       const uint32_t first = __shfl_sync(kAllLanes, label.x, i) >> lane_id();
       const uint32_t second = __shfl_sync(kAllLanes, label.z, i) >> lane_id();
       if (has(lines, i)) values[i] = with_low_bits(values[i], first, second);
+      if (has(beyond_end, i)) values[i] = {};
     }
-    tags_ = (tags_ & 0x0f) << 4 | (tags_ & 0xf0) >> 4 | (~tags_ & kSecondHalf);
+    line_tags_ = line_tags_ << 16 | line_tags_ >> 16;
+    label_tags_ = (label_tags_ & 3) << 2 | (label_tags_ >> 2 & 3) | (~label_tags_ & kSecondHalf);
   }
 
   // Reads this lane's vector of each of `slots`, and returns those that are not new yet.
@@ -158,19 +166,37 @@ class Link {
 
   MDTRT_INLINE bool is_alone() const { return Team::members(route_) == 1; }
 
-  // Flips the tags of what travels in this lane's slot, and returns whether a label does.
-  MDTRT_INLINE bool flip(uint32_t lines, uint32_t line_tag, uint32_t label_tag) {
-    const bool labelled = has(lines | (Team::first_slots(route_) & remote_slots_), lane_id());
-    if (has(lines, lane_id())) tags_ ^= line_tag;
-    if (labelled) tags_ ^= label_tag;
-    return labelled;
+  // The first lane has bytes in every line. Fixed teams have no short lines.
+  static MDTRT_INLINE uint32_t in_any_lane(uint32_t lines) {
+    return Team::kIsFixed ? lines : __shfl_sync(kAllLanes, lines, 0);
+  }
+
+  // Returns whether a label travels in this lane's slot, and if so flips its `tag`.
+  MDTRT_INLINE bool flip_label(uint32_t lines, uint32_t tag) {
+    const uint32_t labels = in_any_lane(lines) | (Team::first_slots(route_) & remote_slots_);
+    if (has(labels, lane_id())) label_tags_ ^= tag;
+    return has(labels, lane_id());
+  }
+
+  // Flips the tags of `lines` in the byte at bit `at`, and returns that byte's tags by slot.
+  MDTRT_INLINE uint32_t flip_lines(uint32_t lines, uint32_t at) {
+    // Then each slot's place is its number.
+    if (Team::kIsFixed && Team::kSlots == SLOTS) return (line_tags_ ^= lines << at) >> at;
+    uint32_t by_slot = 0;
+#pragma unroll
+    for (uint32_t i = 0; i < Team::kSlots; ++i) {
+      const uint32_t bit = 1u << at << Team::place(route_, i);
+      if (has(lines, i)) line_tags_ ^= bit;
+      if (line_tags_ & bit) by_slot |= 1u << i;
+    }
+    return by_slot;
   }
 
   static MDTRT_INLINE Vector with_low_bits(Vector value, uint32_t first, uint32_t second) {
     return {(value.x & ~1u) | (first & 1), value.y, (value.z & ~1u) | (second & 1), value.w};
   }
 
-  MDTRT_INLINE uint32_t current_half() const { return ballot(tags_ & kSecondHalf) & 1; }
+  MDTRT_INLINE uint32_t current_half() const { return ballot(label_tags_ & kSecondHalf) & 1; }
 
   MDTRT_INLINE uint32_t line_offset(uint32_t half) const {
     return warp_ * MAILBOX_BYTES + half * SLOTS * LINE_BYTES + lane_id() * VECTOR_BYTES;
@@ -180,8 +206,8 @@ class Link {
     return warp_ * MAILBOX_BYTES + LABELS_AT + half * SLOTS * LABEL_BYTES;
   }
 
-  MDTRT_INLINE uint32_t& saved_tags() const {
-    return global<uint32_t>(route_.tags + (warp_ * SLOTS + place_) * sizeof(uint32_t));
+  MDTRT_INLINE uint32_t& saved_tags(uint32_t word) const {
+    return global<uint32_t>(route_.tags + (warp_ * TAG_WORDS + word) * sizeof(uint32_t));
   }
 
   const Route& route_;
@@ -189,7 +215,8 @@ class Link {
   const uint32_t place_;
   const uint64_t label_out_;
   uint32_t remote_slots_ = route_.remote_slots;
-  uint32_t tags_ = 0;
+  uint32_t line_tags_ = 0;
+  uint32_t label_tags_ = 0;
   uint32_t health_ = HEALTHY;
   Fault fault_ = 0;
 };

@@ -37,7 +37,7 @@ class FusedNorm {
       Slots values, weights;
       uint32_t pass = 0;
       do {
-        add_residual(span_of(pass), row_at, next_at, values);
+        add_residual(span_of(pass), row, next_at, values);
         // Here, so that the load overlaps the sum across warps.
         load_weights(span_of(pass), weights);
         add_squares(pass, values);
@@ -77,8 +77,12 @@ class FusedNorm {
   }
 
   // Leaves the span of the new residual in `values` and in memory.
-  MDTRT_INLINE void add_residual(const RowSpan& span, uint64_t row_at, uint64_t next_at,
+  MDTRT_INLINE void add_residual(const RowSpan& span, uint64_t row, uint64_t next_at,
                                  Slots& values) {
+    const uint64_t row_at = row * p_.row_bytes;
+    const bool is_short = span.bytes() < span_lines_ * LINE_BYTES;
+    const uint32_t turn =
+        is_short ? p_.turns[static_cast<uint32_t>(row) % Team::members(p_.route)] : 0;
     Slots residual;
     span.template load_lines<kLines>(p_.input + row_at, values);
     span.prefetch_lines(p_.residual + row_at);
@@ -90,7 +94,7 @@ class FusedNorm {
         for (int j = 0; j < T::kCount; ++j) total.at[j] += bias.at[j];
       });
     };
-    Algorithm::all_reduce(link_, values, span.lines(), sum, [&] {
+    Algorithm::all_reduce(link_, values, span.lane_lines(), turn, sum, [&] {
       span.template load_lines<kLines>(p_.residual + row_at, residual);
       if (next_at) span.prefetch_lines(p_.input + next_at);
     });

@@ -12,11 +12,13 @@ struct OneShot {
   // A span is `depth` lines.
   static constexpr uint32_t kSpanLines = Team::kDepth;
 
-  // Replaces the span's `lines` in `values` by their reduction. `combine(first)` reduces the slots,
-  // which hold the span's lines from `first` on; `meanwhile()` runs while data is under way.
+  // Replaces this lane's `lines` of a span in `values` by their reduction. `combine(first)` reduces
+  // the slots, which hold the span's lines from `first` on; `meanwhile()` runs while data is under
+  // way. Only two-shot has a use for a turn.
   template <class CombineSlots, class Meanwhile>
   static MDTRT_INLINE void all_reduce(Link<Team>& link, Slots& values, uint32_t lines,
-                                      CombineSlots combine, Meanwhile meanwhile) {
+                                      uint32_t /*turn*/, CombineSlots combine,
+                                      Meanwhile meanwhile) {
     const uint32_t slots = low_bits(lines) * Team::first_slots(link.route());
     repeat(values, Team::depth(link.route()));
     link.template send<Team::kDepth>(values, slots);

@@ -23,7 +23,7 @@ MDTRT_INLINE void exchange_pieces(const PiecesParams& p) {
   uint64_t line = warp_in_grid() * depth;
   for (; line == 0 || line * LINE_BYTES < p.bytes; line += stride) {
     const Span<kSimple ? Fit::kOnVectors : Fit::kAnywhere> span(line, depth, p.bytes);
-    const uint32_t present = low_bits(span.lines()) * p.route.first_slots;
+    const uint32_t present = low_bits(span.lane_lines()) * p.route.first_slots;
     const auto visit = [&](const Region& region, uint32_t slots, auto access) {
 #pragma unroll
       for (uint32_t i = 0; i < SLOTS; ++i) {

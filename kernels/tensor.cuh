@@ -77,7 +77,12 @@ class Span {
     left_ = bytes_ - static_cast<int32_t>(lane_id() * VECTOR_BYTES);
   }
 
+  MDTRT_INLINE uint32_t bytes() const { return bytes_; }
   MDTRT_INLINE uint32_t lines() const { return (bytes_ + LINE_BYTES - 1) / LINE_BYTES; }
+  // The lines in which this lane has bytes.
+  MDTRT_INLINE uint32_t lane_lines() const {
+    return kFit == Fit::kOnSpans ? lines() : (left_ + LINE_BYTES - 1) / LINE_BYTES;
+  }
   // Where this lane's vector of `line` lies in the tensor, and how many of its bytes exist.
   MDTRT_INLINE uint64_t offset(uint32_t line) const { return at_ + line * LINE_BYTES; }
   MDTRT_INLINE int32_t left(uint32_t line) const {

@@ -16,6 +16,8 @@ pub const LABEL_BYTES: u32 = 16;
 pub const LABELS_AT: u32 = 2 * SLOTS * LINE_BYTES;
 /// One warp's mailbox.
 pub const MAILBOX_BYTES: u32 = LABELS_AT + 2 * SLOTS * LABEL_BYTES;
+/// The words in which a warp keeps its tags between calls: one for each lane, then for each place.
+pub const TAG_WORDS: u32 = LANES + SLOTS;
 /// The words that describe a call in a fault report.
 pub const HEADER_WORDS: u32 = 8;
 /// The most warps in a block: half of what a multiprocessor holds.
@@ -130,7 +132,7 @@ pub struct Route {
     pub mailboxes: u64,
     /// The headers that others left after a fault, by member index.
     pub complaints: u64,
-    /// For each warp and place, the word that remembers its tags between calls.
+    /// Each warp's [`TAG_WORDS`].
     pub tags: u64,
     /// The [`Counters`].
     pub counters: u64,
@@ -232,6 +234,8 @@ pub struct NormParams {
     pub row_lines: u32,
     /// The lines that a warp takes in one pass over a row.
     pub span_lines: u32,
+    /// By row, modulo the members: how many members further on two-shot's last shares go.
+    pub turns: [u32; SLOTS as usize],
     /// Whether the weight is fp32 beside 16-bit data.
     pub wide_weight: u32,
     pub encoding: Encoding,

@@ -58,7 +58,7 @@ def test_this_machine():
         "mdtrt-plugins --test transports -- ::nccl",
         "mdtrt-comm --lib -- links::",
     ],
-    ids=["peer", "nccl", "cut_link"],
+    ids=["peer", "nccl", "links"],
 )
 def test_transports(selection, monkeypatch):
     monkeypatch.delenv("MDTRT_TIMEOUT")

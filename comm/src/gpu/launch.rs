@@ -142,6 +142,7 @@ fn norm_params(call: &Call, norm: &Norm, plan: &Plan, route: Route) -> Result<No
         row_bytes,
         row_lines: row_lines as u32,
         span_lines: plan.span_lines,
+        turns: plan.turns(row_bytes),
         wide_weight: (norm.weight_type != call.dtype).into(),
         encoding,
         inverse_hidden: (1.0 / call.inner as f64) as f32,

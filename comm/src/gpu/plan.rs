@@ -50,6 +50,25 @@ pub(super) struct Plan {
     pub rounds: u64,
 }
 
+impl Plan {
+    /// [`NormParams::turns`](mdtrt_kernels::NormParams::turns). A row's short last span has shares
+    /// for only some members, so each row carries on round the group where the one before ended.
+    pub fn turns(&self, row_bytes: u64) -> [u32; SLOTS as usize] {
+        let mut turns = [0; SLOTS as usize];
+        let rest = (row_bytes % u64::from(self.span_lines * LINE_BYTES)) as u32;
+        if self.two_shot && rest > 0 {
+            let (members, shares) =
+                (self.span_lines / self.depth, rest.div_ceil(self.depth * LINE_BYTES));
+            for row in 1..members as usize {
+                let next = (turns[row - 1] + shares) % members;
+                // Each turn once, since the last share may be smaller than the others.
+                turns[row] = next + u32::from(turns[..row].contains(&next));
+            }
+        }
+        turns
+    }
+}
+
 impl Planner {
     /// The most lines for each member in a step.
     pub fn max_depth(&self) -> u32 {
@@ -201,6 +220,20 @@ mod tests {
                 }
             }
         }
+    }
+
+    #[test]
+    fn every_member_has_a_turn_at_the_end_of_a_row() {
+        for (members, lines) in (2..=SLOTS).flat_map(|it| (1..=64).map(move |lines| (it, lines))) {
+            let planner = Planner { members, oneshot_bytes: Some(0), ..H100 };
+            let row_bytes = u64::from(lines * LINE_BYTES - 16);
+            for rows in [1, 1 << 20] {
+                let turns = &mut planner.norm(rows, row_bytes).turns(row_bytes)[..members as usize];
+                turns.sort();
+                assert_eq!(turns, Vec::from_iter(0..members), "{lines} lines");
+            }
+        }
+        assert_eq!(H100.norm(100, 2 * 5120).turns(2 * 5120), [0, 4, 1, 5, 2, 6, 3, 7]);
     }
 
     fn largest_one_shot(planner: Planner) -> u64 {

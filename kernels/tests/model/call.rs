@@ -26,13 +26,24 @@ pub struct Call {
     pub warps: u8,
     /// Whether the group is in descending order.
     pub reversed: bool,
+    /// Whether the last line ends before the lane that the model follows.
+    pub is_short: bool,
+    /// How many members further on each share of a two-shot span goes.
+    pub turn: u8,
 }
 
-/// The arguments of `send` and `receive`: a bit for each slot.
+/// A bit for each slot that has a line, and for each in which the model's lane has bytes.
+#[derive(Clone, Copy)]
+pub struct Lines {
+    pub any_lane: u32,
+    pub this_lane: u32,
+}
+
+/// The arguments of `send` and `receive`.
 #[derive(Clone, Copy)]
 pub struct Step {
-    pub sent: u32,
-    pub received: u32,
+    pub sent: Lines,
+    pub received: Lines,
 }
 
 /// A call as one member sees it.
@@ -63,8 +74,8 @@ impl Route {
 
     /// A warp's `number`-th step, if it has that many.
     pub fn step(self, warp: usize, number: usize) -> Option<Step> {
-        let Call { pattern, lines, warps, .. } = self.call;
-        let (depth, position) = (self.depth(), self.position(self.index));
+        let Call { pattern, lines, warps, is_short, .. } = self.call;
+        let depth = self.depth();
         let (span_lines, round) = match pattern {
             Pattern::TwoShot => (depth * self.members, number / 2),
             _ => (depth, number),
@@ -73,22 +84,34 @@ impl Route {
         if warp >= warps.into() || (line > 0 && line >= lines.into()) {
             return None;
         }
-        let span = low_bits(span_lines.min(usize::from(lines) - line));
-        let first_slots = low_bits(self.members * depth) / low_bits(depth);
+        let left = usize::from(lines) - line;
+        let [any, this] = [left, left - usize::from(is_short)]
+            .map(|left| self.slots(low_bits(span_lines.min(left)), number));
+        Some(Step {
+            sent: Lines { any_lane: any.0, this_lane: this.0 },
+            received: Lines { any_lane: any.1, this_lane: this.1 },
+        })
+    }
+
+    /// The slots that a lane with bytes in the lines `span` sends and receives in step `number`.
+    fn slots(self, span: u32, number: usize) -> (u32, u32) {
+        let (depth, position) = (self.depth(), self.position(self.index));
+        let (slots, shift) = (self.members * depth, usize::from(self.call.turn) * depth);
+        let span = (span << shift | span >> (slots - shift)) & low_bits(slots);
+        let first_slots = low_bits(slots) / low_bits(depth);
         let rooted = |root: u8| match usize::from(root) {
             root if root == position => (span * first_slots, 0),
             root => (0, span << (root * depth)),
         };
         let swapped = |(first, second)| (second, first);
         let own_share = (span >> (position * depth) & low_bits(depth)) * first_slots;
-        let (sent, received) = match pattern {
+        match self.call.pattern {
             Pattern::AllToAll => (span * first_slots, span * first_slots),
             Pattern::FromRoot(root) => rooted(root),
             Pattern::ToRoot(root) => swapped(rooted(root)),
             Pattern::TwoShot if number.is_multiple_of(2) => (span, own_share),
             Pattern::TwoShot => (own_share, span),
-        };
-        Some(Step { sent, received })
+        }
     }
 }
 

@@ -1,6 +1,6 @@
-//! `link.cuh` for one warp, with one lane standing for all.
+//! `link.cuh` for one warp, with one lane standing for all. A short line may end before it.
 
-use crate::call::{Call, PLACES, PLACES_EACH, Route};
+use crate::call::{Call, Lines, PLACES, PLACES_EACH, Route};
 use crate::memory::{Mailbox, Origin, Part, Word, addresses};
 
 /// A needed part of the protocol, to take away.
@@ -13,6 +13,7 @@ pub enum Flaw {
     LabelTagInOneWord,
     LinesTrustTheirLabel,
     TagsFlipForUnsentLines,
+    LanesShareTags,
     IdleSlotsStayInTheirHalf,
     TagsAreNotSaved,
     PlacesFollowPositions,
@@ -22,7 +23,7 @@ pub enum Flaw {
     FailureIsForgotten,
 }
 
-// A tags word: four tags for the half in use, four for the other half, and a flag.
+// The lane's line tags and the label tags of a place: four for the half in use, four for the other half, and a flag.
 const LINE_OUT: u16 = 1;
 const LABEL_OUT: u16 = 2;
 const LINE_IN: u16 = 4;
@@ -59,11 +60,11 @@ pub struct Link {
 
 impl Link {
     /// `Link::send`. `mailboxes` are this warp's on each member.
-    pub fn send(&mut self, lines: u32, origin: Origin, mailboxes: &mut [Mailbox]) {
+    pub fn send(&mut self, lines: Lines, origin: Origin, mailboxes: &mut [Mailbox]) {
         let half = self.current_half();
         for (slot, member, nth) in self.route.remote_slots() {
-            let (has_line, place) = (lines >> slot & 1 != 0, self.place(member, nth));
-            let labelled = self.flip(has_line, nth, place, LINE_OUT, LABEL_OUT);
+            let (has_line, place) = (has(lines.this_lane, slot), self.place(member, nth));
+            let labelled = self.flip(lines, slot, place, LINE_OUT, LABEL_OUT);
             let mut store = |part, tag: u16, signature| {
                 let tag = self.tags[place] & tag != 0;
                 for address in addresses(half, self.place(self.route.index, nth), part) {
@@ -81,12 +82,12 @@ impl Link {
 
     /// `Link::poll`: what its loop waits for, a vector's two words at a time. Leaves the tags as
     /// they are after the loop.
-    pub fn poll(&mut self, lines: u32) -> Vec<Awaited> {
+    pub fn poll(&mut self, lines: Lines) -> Vec<Awaited> {
         let half = self.current_half();
         let mut awaited = Vec::new();
         for (slot, member, nth) in self.route.remote_slots() {
-            let (has_line, place) = (lines >> slot & 1 != 0, self.place(member, nth));
-            let labelled = self.flip(has_line, nth, place, LINE_IN, LABEL_IN);
+            let (has_line, place) = (has(lines.this_lane, slot), self.place(member, nth));
+            let labelled = self.flip(lines, slot, place, LINE_IN, LABEL_IN);
             let mut wait = |part, tag: u16, signature| {
                 for (word, address) in addresses(half, place, part).into_iter().enumerate() {
                     let tag = self.checks_tag(part, word).then_some(self.tags[place] & tag != 0);
@@ -113,10 +114,13 @@ impl Link {
         awaited
     }
 
-    /// `Link::flip`: flips the tags of what travels in a slot, and returns whether a label does.
-    fn flip(&mut self, has_line: bool, nth: usize, place: usize, line: u16, label: u16) -> bool {
-        let labelled = has_line || (nth == 0 && !self.has(Flaw::NoLabelWithoutLine));
-        if has_line || self.has(Flaw::TagsFlipForUnsentLines) {
+    /// `Link::flip_lines` and `Link::flip_label` for one slot. Returns whether a label travels.
+    fn flip(&mut self, lines: Lines, slot: usize, place: usize, line: u16, label: u16) -> bool {
+        let is_first = place.is_multiple_of(PLACES_EACH);
+        let labelled =
+            has(lines.any_lane, slot) || (is_first && !self.has(Flaw::NoLabelWithoutLine));
+        let flipped = if self.has(Flaw::LanesShareTags) { lines.any_lane } else { lines.this_lane };
+        if has(flipped, slot) || self.has(Flaw::TagsFlipForUnsentLines) {
             self.tags[place] ^= line;
         }
         if labelled {
@@ -146,4 +150,8 @@ impl Link {
     fn has(&self, flaw: Flaw) -> bool {
         self.flaw == Some(flaw)
     }
+}
+
+fn has(slots: u32, slot: usize) -> bool {
+    slots >> slot & 1 != 0
 }

@@ -17,7 +17,7 @@ use link::Flaw;
 use stateright::{Checker, HasDiscoveries, Model};
 
 const fn call(pattern: Pattern, lines: u8, depth: u8, warps: u8) -> Call {
-    Call { pattern, lines, depth, warps, reversed: false }
+    Call { pattern, lines, depth, warps, reversed: false, is_short: false, turn: 0 }
 }
 
 const EMPTY: Call = call(AllToAll, 0, 1, 1);
@@ -31,6 +31,8 @@ const BROADCAST: Call = call(FromRoot(0), 1, 1, 1);
 const GATHER: Call = call(ToRoot(1), 2, 2, 1);
 /// Some member's share is short or empty.
 const SHARED: Call = call(TwoShot, 3, 2, 1);
+const SHORT: Call = Call { is_short: true, ..DEEP };
+const TURNED: Call = Call { is_short: true, turn: 1, ..SHARED };
 
 fn scenario(members: usize, calls: impl Into<Option<usize>>, menu: &[Call]) -> Scenario {
     Scenario { members, calls: calls.into(), menu: menu.into(), ..Scenario::default() }
@@ -38,6 +40,10 @@ fn scenario(members: usize, calls: impl Into<Option<usize>>, menu: &[Call]) -> S
 
 fn endless_pair() -> Scenario {
     scenario(2, None, &[EMPTY, SMALL, REVERSED, DEEP, LONG, BROADCAST, GATHER, SHARED])
+}
+
+fn short_lines(members: usize, calls: Option<usize>) -> Scenario {
+    scenario(members, calls, &[DEEP, SHORT, Call { is_short: true, ..SMALL }, SHARED, TURNED])
 }
 
 fn mismatches(members: usize, calls: usize) -> Scenario {
@@ -85,6 +91,12 @@ fn three_members_change_size_depth_order_and_algorithm() {
 }
 
 #[test]
+fn a_lane_sits_out_short_lines_and_members_take_turns() {
+    check(short_lines(2, None));
+    check(short_lines(3, Some(4)));
+}
+
+#[test]
 fn warps_sit_out_calls() {
     let menu = [SMALL, WIDE, call(FromRoot(1), 3, 1, 2), call(TwoShot, 4, 1, 2)];
     check(scenario(2, None, &menu[..2]));
@@ -120,6 +132,7 @@ fn every_part_of_the_protocol_is_needed() {
         (Flaw::LabelTagInOneWord, endless_pair(), WRONG_VALUE),
         (Flaw::LinesTrustTheirLabel, endless_pair(), WRONG_VALUE),
         (Flaw::TagsFlipForUnsentLines, endless_pair(), WRONG_VALUE),
+        (Flaw::LanesShareTags, short_lines(2, None), WRONG_VALUE),
         (Flaw::IdleSlotsStayInTheirHalf, endless_pair(), WRONG_VALUE),
         (Flaw::TagsAreNotSaved, scenario(2, 2, &[SMALL]), WRONG_VALUE),
         (Flaw::PlacesFollowPositions, mismatches(2, 1), DEADLOCK),

@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use mdtrt_kernels::{
     CopyParams, Counters, HEADER_WORDS, LABEL_BYTES, LINE_BYTES, MAILBOX_BYTES, Region, Route,
-    SLOTS,
+    SLOTS, TAG_WORDS,
 };
 
 use super::header;
@@ -25,14 +25,14 @@ const MEMBERS: usize = SLOTS as usize;
 const COMPLAINT_BYTES: usize = 2 * HEADER_WORDS as usize * WORD;
 const TRIAL_BYTES: usize = LINE_BYTES as usize;
 
-// A member's buffer holds these, then a tags word for each warp and place, then the mailboxes.
+// A member's buffer holds these, then each warp's tags, then the mailboxes.
 const COUNTERS_AT: usize = 0;
 const COMPLAINTS_AT: usize = LINE_BYTES as usize;
 const TRIALS_AT: usize = COMPLAINTS_AT + MEMBERS * COMPLAINT_BYTES;
 const TAGS_AT: usize = TRIALS_AT + MEMBERS * TRIAL_BYTES;
 
 fn mailboxes_at(planner: &Planner) -> usize {
-    (TAGS_AT + planner.warps as usize * MEMBERS * WORD).next_multiple_of(LINE_BYTES as usize)
+    (TAGS_AT + (planner.warps * TAG_WORDS) as usize * WORD).next_multiple_of(LINE_BYTES as usize)
 }
 
 /// All that a member's kernels use.
@@ -131,7 +131,7 @@ impl Links {
         PrivateStream::new()?.complete(|stream| {
             self.buffers.iter().try_for_each(|buffer| {
                 #[cfg(test)]
-                if tests::is_cut(self, buffer) {
+                if tests::cut::is_cut(self, buffer) {
                     return Ok(());
                 }
                 let (input, output) = (trial(&self.buffers[self.index]), trial(buffer));

@@ -1,27 +1,21 @@
-//! What a group does when one of its links loses data. No switch of the library can cause that.
+//! What only the inside of a group's links can show. Ranks are copies of this program.
+
+pub(super) mod cut;
+mod traffic;
 
 use std::io::Write;
 use std::process::Command;
 use std::ptr::null_mut;
-use std::sync::Mutex;
 use std::time::Duration;
 use std::{env, thread};
 
 use cudarc::driver::sys;
 
-use super::Links;
-use crate::gpu::cuda::Mapping;
-use crate::*;
+use crate::{ChannelKey, Settings};
 
 /// Set in a copy of this program, to its rank.
-const RANK: &str = "MDTRT_TEST_CUT_RANK";
-const VENUE: &str = "MDTRT_TEST_CUT_VENUE";
-const RANKS: u32 = 3;
-
-/// In a copy, member 2's trial never reaches member 0. Member 1 sees nothing wrong.
-pub(super) fn is_cut(links: &Links, to: &Mapping) -> bool {
-    env::var_os(RANK).is_some() && links.index == 2 && std::ptr::eq(to, &links.buffers[0])
-}
+const RANK: &str = "MDTRT_TEST_LINKS_RANK";
+const VENUE: &str = "MDTRT_TEST_LINKS_VENUE";
 
 fn gpu_count() -> u32 {
     let mut count = 0;
@@ -34,89 +28,42 @@ fn gpu_count() -> u32 {
     count as u32
 }
 
-struct Warnings(Mutex<Vec<String>>);
-
-impl log::Log for Warnings {
-    fn enabled(&self, _: &log::Metadata) -> bool {
-        true
-    }
-
-    fn log(&self, record: &log::Record) {
-        lock(&self.0).push(record.args().to_string());
-    }
-
-    fn flush(&self) {}
+fn settings() -> Settings {
+    let limit = Duration::from_secs(20);
+    Settings { timeout: limit, connect_timeout: limit, ..Settings::from_env().unwrap() }
 }
 
-fn take_part(rank: u32) {
-    static WARNINGS: Warnings = Warnings(Mutex::new(Vec::new()));
-    log::set_logger(&WARNINGS).unwrap();
-    log::set_max_level(log::LevelFilter::Warn);
-    let (mut context, mut address, mut value) = (null_mut(), 0, rank as i32 + 1);
-    // SAFETY: the driver writes one value per call, and the allocation holds two integers.
-    let [input, output] = unsafe {
-        let device = (rank % gpu_count()) as i32;
-        sys::cuDevicePrimaryCtxRetain(&mut context, device).result().unwrap();
-        sys::cuCtxSetCurrent(context).result().unwrap();
-        sys::cuMemAlloc_v2(&mut address, 8).result().unwrap();
-        sys::cuMemsetD32_v2(address, value as u32, 2).result().unwrap();
-        [address, address + 4].map(|address| Buffer::new(address as *const _, 4))
-    };
-    let group = &Group::new((0..RANKS).collect()).unwrap();
-    let meet = |transport: TransportChoice| {
-        let limit = Duration::from_secs(20);
-        let usual = Settings::from_env().unwrap();
-        let settings = Settings { transport, timeout: limit, connect_timeout: limit, ..usual };
-        let config = WorldConfig {
-            ranks: RankSource::Given { rank, size: RANKS },
-            rendezvous: Some(env::var(VENUE).unwrap() + transport.name()),
-            secret: Some("secret".into()),
-            ..WorldConfig::default()
-        };
-        let (world, members) = (World::with_settings(config, settings).unwrap(), group.members());
-        let key =
-            ChannelKey { world_size: RANKS, rank, members: members.into(), channel: 0, context: 0 };
-        world.channel(&key, Stream::DEFAULT).map(|channel| (world, channel))
-    };
-
-    let refusal = meet(TransportChoice::Peer).err().expect("an error").to_string();
-    assert!(refusal.contains("rank 0: test data from rank 2's GPU did not arrive"), "{refusal}");
-
-    lock(&WARNINGS.0).clear();
-    let (world, channel) = meet(TransportChoice::Auto).unwrap();
-    let count = |phrases: &[&str]| {
-        let lines = lock(&WARNINGS.0);
-        lines.iter().filter(|line| phrases.iter().all(|it| line.contains(it))).count()
-    };
-    assert_eq!(count(&["uses the nccl transport", "did not arrive"]), 1);
-    assert_eq!(count(&["share rank"]), usize::from(rank == 0 && gpu_count() < RANKS));
-    assert_eq!(world.transport(), Some("nccl"));
-    let (collective, dtype) = (Collective::AllReduce(ReduceOp::Sum), DataType::Int32);
-    let call =
-        Call { collective, dtype, group, tag: 0, outer: 1, inner: 1, input, output, norm: None };
-    channel.run(&call, Stream::DEFAULT).unwrap();
-    // SAFETY: both sides hold one integer. The copy waits for the default stream.
-    unsafe { sys::cuMemcpyDtoH_v2((&raw mut value).cast(), address + 4, 4) }.result().unwrap();
-    assert_eq!((world.check(), value), (Ok(()), 6));
+fn key(rank: u32, size: u32) -> ChannelKey {
+    ChannelKey { world_size: size, rank, members: (0..size).collect(), channel: 0, context: 0 }
 }
 
-#[test]
-fn one_cut_link_moves_every_rank_to_nccl() {
+/// Runs the current test in `size` processes. `take_part` gets a rank, whose GPU is current, and
+/// the name under which they meet.
+fn each_process(size: u32, take_part: fn(u32, &str)) {
+    let test = thread::current().name().unwrap().to_owned();
     if let Ok(rank) = env::var(RANK) {
-        return take_part(rank.parse().unwrap());
+        let (rank, mut context) = (rank.parse().unwrap(), null_mut());
+        let device = (rank % gpu_count()) as i32;
+        // SAFETY: the driver is open, and writes one handle.
+        unsafe {
+            sys::cuDevicePrimaryCtxRetain(&mut context, device).result().unwrap();
+            sys::cuCtxSetCurrent(context).result().unwrap();
+        }
+        return take_part(rank, &env::var(VENUE).unwrap());
     } else if gpu_count() == 0 {
         // Unlike `eprintln!`, this is shown although the test passes.
-        return writeln!(std::io::stderr(), "cutting a link: skipped: there is no GPU").unwrap();
+        return writeln!(std::io::stderr(), "{test}: skipped: there is no GPU").unwrap();
     }
+    let venue = format!("links-{:x}", u128::from_ne_bytes(crate::random().unwrap()));
     let start = |rank: u32| {
         let mut copy = Command::new(env::current_exe().unwrap());
-        copy.args([thread::current().name().unwrap(), "--exact"]);
-        copy.env(RANK, rank.to_string()).env(VENUE, format!("cut-{}-", std::process::id()));
+        copy.args([&test, "--exact", "--nocapture"]);
+        copy.env(RANK, rank.to_string()).env(VENUE, &venue);
         // NCCL refuses ranks of one machine that share a GPU.
         copy.env("NCCL_HOSTID", format!("rank-{rank}")).env("NCCL_SOCKET_IFNAME", "lo");
         copy.env("NCCL_IB_DISABLE", "1").spawn().unwrap()
     };
-    let copies: Vec<_> = (0..RANKS).map(start).collect();
+    let copies: Vec<_> = (0..size).map(start).collect();
     let passed: Vec<_> = copies.into_iter().map(|mut it| it.wait().unwrap().success()).collect();
-    assert_eq!(passed, [true; RANKS as usize]);
+    assert_eq!(passed, vec![true; size as usize]);
 }

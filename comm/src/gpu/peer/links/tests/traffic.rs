@@ -1,0 +1,105 @@
+//! Counts the bytes that a call sends. In new mailboxes, a word's tag is set once it is written.
+
+use mdtrt_kernels::{LABEL_BYTES, LABELS_AT, LINE_BYTES, MAILBOX_BYTES, SLOTS};
+
+use super::{each_process, key, settings};
+use crate::gpu::cuda::{Context, Mapping, Module, PrivateStream};
+use crate::gpu::peer::links::{Links, WORD, mailboxes_at};
+use crate::gpu::peer::queue;
+use crate::gpu::{agree, describe};
+use crate::health::Health;
+use crate::rendezvous::{Invitation, Mesh, Venue, meet};
+use crate::*;
+
+const SUM: Collective = Collective::AllReduce(ReduceOp::Sum);
+
+/// By member index. No word may have been written twice.
+fn received_bytes(links: &Links) -> Vec<usize> {
+    let planner = &links.planner;
+    let mut words = vec![0; (planner.warps * MAILBOX_BYTES) as usize / WORD];
+    let own = &links.buffers[links.index];
+    PrivateStream::new().unwrap().read(own, mailboxes_at(planner), &mut words).unwrap();
+    let mut bytes = vec![0; planner.members as usize];
+    for (at, _) in (0..).step_by(2 * WORD).zip(words.chunks(2)).filter(|(_, it)| it[0] & 1 != 0) {
+        let at: u32 = at % MAILBOX_BYTES;
+        let nth = if at < LABELS_AT { at / LINE_BYTES } else { (at - LABELS_AT) / LABEL_BYTES };
+        bytes[(nth % SLOTS / planner.max_depth()) as usize] += 2 * WORD;
+    }
+    bytes
+}
+
+/// What each member sends in one call on zeros in bf16.
+fn sent_bytes(
+    mesh: &mut Mesh,
+    collective: Collective,
+    shape: [usize; 2],
+    two_shot: bool,
+) -> Vec<usize> {
+    let ([outer, inner], dtype) = (shape, DataType::Bf16);
+    let module = Module::of(Context::of(Stream::DEFAULT).unwrap()).unwrap();
+    let gpus = agree(mesh, describe(&module)).unwrap().unwrap();
+    let key = key(mesh.rank(), gpus.len() as u32);
+    let settings =
+        Settings { oneshot_bytes: Some(if two_shot { 0 } else { u64::MAX }), ..settings() };
+    let links = Links::try_out(mesh, &key, &module, &gpus, &settings).unwrap().unwrap();
+    let plan = links.planner.plan(collective, outer as u64, dtype.bytes(inner) as u64);
+    assert_eq!((plan.two_shot, plan.rounds), (two_shot, 1));
+
+    let (bytes, stream) = (dtype.bytes(outer * inner), PrivateStream::new().unwrap());
+    let (memory, _) = Mapping::allocate(module.context().device().unwrap(), 5 * bytes).unwrap();
+    stream.set(&memory, 0, 5 * bytes / WORD, 0).unwrap();
+    // SAFETY: the ranges are mapped until the call has ended.
+    let [input, output, residual, new_residual, weight] = std::array::from_fn(|nth| unsafe {
+        Buffer::new(memory.range(nth * bytes, bytes) as *const _, bytes)
+    });
+    let norm = (collective != SUM).then_some(Norm {
+        residual,
+        new_residual,
+        weight,
+        weight_type: dtype,
+        bias: None,
+        epsilon: 1.0,
+        weight_offset: 0.0,
+        quant: Quant::None,
+    });
+    let group = &Group::new(key.members).unwrap();
+    let call = Call { collective, dtype, group, tag: 0, outer, inner, input, output, norm };
+    // SAFETY: the tensors are apart and large enough, and the links outlive the kernel.
+    stream.complete(|stream| unsafe { queue(&links, &call, u32::MAX, stream) }).unwrap();
+
+    mesh.all_gather(&()).unwrap();
+    let received = mesh.all_gather(&received_bytes(&links)).unwrap();
+    (0..gpus.len()).map(|sender| received.iter().map(|from| from[sender]).sum()).collect()
+}
+
+fn check_group(mesh: &mut Mesh) {
+    let members = mesh.members().len();
+    let norm = Collective::AllReduceRmsNorm;
+    let mut cases = vec![(SUM, [1, 2880], false), (SUM, [32, 2880], true), (norm, [2, 576], false)];
+    for hidden in [2880, 4096, 5120, 7168] {
+        cases.extend([(norm, [2, hidden], false), (norm, [members, hidden], true)]);
+    }
+    for (collective, shape, two_shot) in cases {
+        let sent = sent_bytes(mesh, collective, shape, two_shot);
+        let copies = (members - 1) as f64 * if two_shot { 2.0 / members as f64 } else { 1.0 };
+        let needed = copies * DataType::Bf16.bytes(shape[0] * shape[1]) as f64;
+        let most = *sent.iter().max().unwrap() as f64 / needed;
+        let case = format!("{members} ranks, {collective:?} of {shape:?}, two-shot {two_shot}");
+        if mesh.index() == 0 {
+            println!("{case}: the busiest sends {:.1}% more than the data", 100.0 * (most - 1.0));
+        }
+        assert!((1.0..=1.05).contains(&most), "{case}: {sent:?} bytes for {needed}");
+    }
+}
+
+#[test]
+fn no_rank_sends_over_five_percent_more_than_its_data() {
+    each_process(8, |rank, venue| {
+        for size in [8, 5, 2].into_iter().filter(|&size| rank < size) {
+            let venue = Venue::local(format!("{venue}-{size}"), None);
+            let (key, health, timeout) = (&key(rank, size), &Health::default(), settings().timeout);
+            let invitation = Invitation { key, job_members: &[], terms: &[], timeout, health };
+            check_group(&mut meet(&invitation, || Ok(&venue)).unwrap());
+        }
+    });
+}
