@@ -41,7 +41,7 @@ class Link {
   MDTRT_INLINE void open() {
     if (is_alone()) return;
     if (lane_id() < SLOTS) label_tags_ = atomicExch(&saved_tags(LANES + place_), kInUse);
-    line_tags_ = saved_tags(lane_id());
+    line_tags_ = atomicExch(&saved_tags(lane_id()), kLinesInUse);
     health_ = system_load(health_of(route_));
     if ((warp_ | lane_id() | route_.is_counted) == 0) {
       increment(route_.counters + offsetof(Counters, calls));
@@ -59,7 +59,8 @@ class Link {
   // kDistinct.
   template <uint32_t kDistinct = SLOTS>
   MDTRT_INLINE void send(const Slots& values, uint32_t slots) {
-    if (ballot(((label_tags_ & kInUse) | health_) && !failed())) fail(claim(route_, FAULT_IN_USE));
+    const bool is_refused = (label_tags_ & kInUse) | (line_tags_ == kLinesInUse) | health_;
+    if (ballot(is_refused && !failed())) fail(claim(route_, FAULT_IN_USE));
     const uint32_t lines = slots & remote_slots_;
     const bool labelled = flip_label(lines, kLabelOut);
     const uint32_t line_tags = flip_lines(lines, kLinesOutAt);
@@ -94,8 +95,8 @@ class Link {
 
  private:
   // A lane's line tags: two bytes for the half in use, with a bit for each place, and two for the
-  // other half.
-  static constexpr uint32_t kLinesOutAt = 0, kLinesInAt = SLOTS;
+  // other half. All ones is free as a mark, since those of a member's own places stay 0.
+  static constexpr uint32_t kLinesOutAt = 0, kLinesInAt = SLOTS, kLinesInUse = ~0u;
   // A slot's label tags: two for the half in use, two for the other half, and two flags.
   static constexpr uint32_t kLabelOut = 1, kLabelIn = 2, kSecondHalf = 0x10, kInUse = 0x20;
 

@@ -80,7 +80,7 @@ class FusedNorm {
   MDTRT_INLINE void add_residual(const RowSpan& span, uint64_t row, uint64_t next_at,
                                  Slots& values) {
     const uint64_t row_at = row * p_.row_bytes;
-    const bool is_short = span.bytes() < span_lines_ * LINE_BYTES;
+    const bool is_short = span.bytes() > 0 && span.bytes() < span_lines_ * LINE_BYTES;
     const uint32_t turn =
         is_short ? p_.turns[static_cast<uint32_t>(row) % Team::members(p_.route)] : 0;
     Slots residual;

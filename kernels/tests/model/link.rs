@@ -23,7 +23,7 @@ pub enum Flaw {
     FailureIsForgotten,
 }
 
-// The lane's line tags and the label tags of a place: four for the half in use, four for the other half, and a flag.
+// A place's tags, for the lane and the label: four for each half, the one in use first, and a flag.
 const LINE_OUT: u16 = 1;
 const LABEL_OUT: u16 = 2;
 const LINE_IN: u16 = 4;

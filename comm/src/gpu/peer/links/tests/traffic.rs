@@ -20,21 +20,23 @@ fn received_bytes(links: &Links) -> Vec<usize> {
     let own = &links.buffers[links.index];
     PrivateStream::new().unwrap().read(own, mailboxes_at(planner), &mut words).unwrap();
     let mut bytes = vec![0; planner.members as usize];
-    for (at, _) in (0..).step_by(2 * WORD).zip(words.chunks(2)).filter(|(_, it)| it[0] & 1 != 0) {
-        let at: u32 = at % MAILBOX_BYTES;
-        let nth = if at < LABELS_AT { at / LINE_BYTES } else { (at - LABELS_AT) / LABEL_BYTES };
-        bytes[(nth % SLOTS / planner.max_depth()) as usize] += 2 * WORD;
+    for (at, word) in (0..MAILBOX_BYTES).step_by(2 * WORD).cycle().zip(words.chunks(2)) {
+        let (nth, tagged) = match at.checked_sub(LABELS_AT) {
+            None => (at / LINE_BYTES, word[0]),
+            Some(at) => (at / LABEL_BYTES, word[1]),
+        };
+        bytes[(nth % SLOTS / planner.max_depth()) as usize] += 2 * WORD * (tagged & 1) as usize;
     }
     bytes
 }
 
-/// What each member sends in one call on zeros in bf16.
+/// What each member sends in one call on zeros in bf16, unless the call would reuse places.
 fn sent_bytes(
     mesh: &mut Mesh,
     collective: Collective,
     shape: [usize; 2],
     two_shot: bool,
-) -> Vec<usize> {
+) -> Option<Vec<usize>> {
     let ([outer, inner], dtype) = (shape, DataType::Bf16);
     let module = Module::of(Context::of(Stream::DEFAULT).unwrap()).unwrap();
     let gpus = agree(mesh, describe(&module)).unwrap().unwrap();
@@ -43,7 +45,10 @@ fn sent_bytes(
         Settings { oneshot_bytes: Some(if two_shot { 0 } else { u64::MAX }), ..settings() };
     let links = Links::try_out(mesh, &key, &module, &gpus, &settings).unwrap().unwrap();
     let plan = links.planner.plan(collective, outer as u64, dtype.bytes(inner) as u64);
-    assert_eq!((plan.two_shot, plan.rounds), (two_shot, 1));
+    assert_eq!(plan.two_shot, two_shot);
+    if plan.rounds > 1 {
+        return None;
+    }
 
     let (bytes, stream) = (dtype.bytes(outer * inner), PrivateStream::new().unwrap());
     let (memory, _) = Mapping::allocate(module.context().device().unwrap(), 5 * bytes).unwrap();
@@ -69,7 +74,7 @@ fn sent_bytes(
 
     mesh.all_gather(&()).unwrap();
     let received = mesh.all_gather(&received_bytes(&links)).unwrap();
-    (0..gpus.len()).map(|sender| received.iter().map(|from| from[sender]).sum()).collect()
+    Some((0..gpus.len()).map(|sender| received.iter().map(|from| from[sender]).sum()).collect())
 }
 
 fn check_group(mesh: &mut Mesh) {
@@ -79,17 +84,24 @@ fn check_group(mesh: &mut Mesh) {
     for hidden in [2880, 4096, 5120, 7168] {
         cases.extend([(norm, [2, hidden], false), (norm, [members, hidden], true)]);
     }
+    let mut counted = [false; 2];
     for (collective, shape, two_shot) in cases {
-        let sent = sent_bytes(mesh, collective, shape, two_shot);
+        let case = format!("{members} ranks, {collective:?} of {shape:?}, two-shot {two_shot}");
+        let Some(sent) = sent_bytes(mesh, collective, shape, two_shot) else {
+            println!("{case}: skipped: it takes several rounds on this GPU");
+            continue;
+        };
+        counted[usize::from(two_shot)] = true;
         let copies = (members - 1) as f64 * if two_shot { 2.0 / members as f64 } else { 1.0 };
         let needed = copies * DataType::Bf16.bytes(shape[0] * shape[1]) as f64;
         let most = *sent.iter().max().unwrap() as f64 / needed;
-        let case = format!("{members} ranks, {collective:?} of {shape:?}, two-shot {two_shot}");
         if mesh.index() == 0 {
             println!("{case}: the busiest sends {:.1}% more than the data", 100.0 * (most - 1.0));
         }
-        assert!((1.0..=1.05).contains(&most), "{case}: {sent:?} bytes for {needed}");
+        // Labels alone add 3.1%, so less means that the count missed something.
+        assert!((1.03..=1.05).contains(&most), "{case}: {sent:?} bytes for {needed}");
     }
+    assert_eq!(counted, [true; 2], "an algorithm was never counted");
 }
 
 #[test]
