@@ -19,7 +19,7 @@ fn received_bytes(links: &Links) -> Vec<usize> {
     let mut words = vec![0; (planner.warps * MAILBOX_BYTES) as usize / WORD];
     let own = &links.buffers[links.index];
     PrivateStream::new().unwrap().read(own, mailboxes_at(planner), &mut words).unwrap();
-    let mut bytes = vec![0; planner.members as usize];
+    let mut bytes = vec![0; SLOTS as usize];
     for (at, word) in (0..MAILBOX_BYTES).step_by(2 * WORD).cycle().zip(words.chunks(2)) {
         let (nth, tagged) = match at.checked_sub(LABELS_AT) {
             None => (at / LINE_BYTES, word[0]),
