@@ -18,6 +18,8 @@ use crate::resources::{alone, assert_no_leak};
 
 /// The calls that all ranks make before a victim leaves.
 const LAST_CALL: u64 = 3;
+/// The victims that start together on a GPU. Each waits for the deaths before its own.
+const AHEAD: u32 = 4;
 
 #[derive(Clone, Copy, PartialEq)]
 enum Moment {
@@ -100,7 +102,7 @@ impl Kill {
     }
 
     fn be_victim(&self, venue: &str) -> ! {
-        let mut rank = Rank::new(&self.job, venue, self.victim);
+        let mut rank = Rank::waiting(&self.job, venue, self.victim, AHEAD * LIMIT);
         let _ = self.take_part(&mut rank);
         rank.forget_world();
         thread::sleep(LIMIT);
@@ -164,7 +166,7 @@ fn no_hang_no_wrong_sum_and_no_leftover(transport: Transport) {
             // A process takes a while to open the GPU, so victims start early. None is waiting
             // when resources are counted.
             let end = if number < count / 10 { count / 10 } else { count };
-            let ahead = if transport == Transport::Host { 1 } else { 4 };
+            let ahead = if transport == Transport::Host { 1 } else { AHEAD as usize };
             waiting.extend((number + waiting.len()..end.min(number + ahead)).map(start));
             let (victim, kill, venue) = waiting.pop_front().unwrap();
             slowest = slowest.max(kill.survive(&venue, victim));

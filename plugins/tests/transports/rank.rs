@@ -1,13 +1,14 @@
 //! One rank of a job: its world, its tensors, and checking what its calls give.
 
 use std::fmt::Display;
+use std::time::Duration;
 
 use mdtrt_comm::*;
 use mdtrt_plugins::{Plugin, Tensor, TensorDesc};
 
 use crate::arena::Arena;
 use crate::case::Case;
-use crate::channels::{self, config_at, join, key, sum_call, world_at};
+use crate::channels::{self, LIMIT, config_at, join, key, sum_call};
 use crate::job::{Job, Transport};
 use crate::numbers::{compare, compare_bits, mix, pick, unpack};
 use crate::reference;
@@ -53,8 +54,15 @@ impl Staged {
 
 impl Rank {
     pub fn new(job: &Job, venue: &str, rank: u32) -> Self {
+        Self::waiting(job, venue, rank, LIMIT)
+    }
+
+    /// Gives the other ranks `connect_timeout` to start.
+    pub fn waiting(job: &Job, venue: &str, rank: u32, connect_timeout: Duration) -> Self {
         let arena = Arena::new(job.transport.memory(), rank);
-        let world = world_at(&format!("{venue}-steps"), rank, job.size);
+        let config = config_at(&format!("{venue}-steps"), rank, job.size);
+        let settings = Settings { connect_timeout, ..channels::settings() };
+        let world = World::with_settings(config, settings).unwrap();
         let steps = (world.clone(), join(&world, rank, job.size).unwrap());
         let (job, venue) = (job.clone(), venue.into());
         let mut this =
