@@ -217,3 +217,28 @@ fn sum(sources: impl Iterator<Item = usize>) -> Vec<f32> {
 fn repeating(period: &[f32], first: usize) -> impl Iterator<Item = f32> {
     period[first % PERIOD..].iter().chain(period.iter().cycle()).copied()
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn wrong_values_are_counted() {
+        let of = |collective| Workload {
+            collective,
+            dtype: DataType::Bf16,
+            hidden: 8,
+            depth: None,
+            ranks: 2,
+        };
+        let gather = of(Collective::AllGather);
+        let [first, second] = [0, 1].map(|rank| gather.inputs(rank, 64).unwrap().remove(0).1);
+        let mut right = [&first[..], &second].concat();
+        assert_eq!(gather.wrong_values(0, 64, &[right.clone()]), 0);
+        assert!(gather.wrong_values(0, 64, &[[second, first].concat()]) > 100);
+        right[201] ^= 0x40;
+        assert_eq!(gather.wrong_values(0, 64, &[right]), 1);
+        let unwritten = [vec![0xff; 128], vec![0xff; 128]];
+        assert_eq!(of(Collective::AllReduceRmsNorm).wrong_values(1, 64, &unwritten), 128);
+    }
+}

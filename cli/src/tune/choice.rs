@@ -22,3 +22,24 @@ pub fn prefers_nccl(sizes: &[Shots], nccl: &[f64]) -> bool {
 fn cost(sizes: &[Shots], limit: usize) -> f64 {
     sizes.iter().map(|size| if size.bytes <= limit { size.one } else { size.two }.ln()).sum()
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn tuning_follows_the_trend_and_not_one_noisy_size() {
+        let sizes = |ones: &[f64]| -> Vec<_> {
+            ones.iter()
+                .zip(0..)
+                .map(|(&one, at)| Shots { bytes: 1024 << at, one, two: 10.0 })
+                .collect()
+        };
+        assert_eq!(oneshot_bytes(&sizes(&[11.0, 20.0])), 0);
+        assert_eq!(oneshot_bytes(&sizes(&[5.0, 9.0])), 2048);
+        let noisy = sizes(&[5.0, 10.5, 7.0, 14.0, 9.9, 40.0]);
+        assert_eq!(oneshot_bytes(&noisy), 4096);
+        assert!(prefers_nccl(&noisy, &[6.0, 9.0, 7.0, 9.0, 9.0, 9.0]));
+        assert!(!prefers_nccl(&noisy, &[15.0, 15.0, 15.0, 10.0, 9.0, 5.0]));
+    }
+}

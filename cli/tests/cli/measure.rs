@@ -1,21 +1,18 @@
 //! `doctor`, `bench` and `tune`. Only the last test can see a GPU.
 
-#[path = "../../src/tune/choice.rs"]
-mod choice;
-#[allow(dead_code)]
-#[path = "../../src/measure/workload.rs"]
-mod workload;
-
-use choice::Shots;
-use mdtrt_comm::{Collective, DataType, diagnostics};
+use mdtrt_comm::diagnostics;
+use mdtrt_plugins::operations;
 use serde_json::Value;
-use workload::{Workload, plugins};
 
 use crate::support::{Folder, Outcome};
 
 fn without_gpu(words: &str, variables: &[(&str, &str)]) -> Outcome {
     let folder = Folder::new();
     Outcome::of(folder.mdtrt(words).env("CUDA_VISIBLE_DEVICES", "").envs(variables.iter().copied()))
+}
+
+fn plugins() -> impl Iterator<Item = &'static str> {
+    operations().iter().map(|operation| operation.name())
 }
 
 fn report(outcome: &Outcome) -> Value {
@@ -29,9 +26,13 @@ fn column(report: &Value, name: &str) -> Vec<f64> {
 
 #[test]
 fn bench_checks_every_plugin_on_the_host() {
-    let factors = [1.5, 1.5, 0.75, 0.75, 0.75, 1.0, 1.0, 0.75, 0.75, 1.5, 1.5];
     let types = ["bf16", "fp16", "fp32"].into_iter().cycle();
-    for (((op, _), factor), dtype) in plugins().zip(factors).zip(types) {
+    for (op, dtype) in plugins().zip(types) {
+        let factor = match op {
+            "Broadcast" | "ReduceToRoot" => 1.0,
+            _ if op.contains("AllReduce") => 1.5,
+            _ => 0.75,
+        };
         let sizes = "--hidden 64 --depth 24 -b 4K -e 20k";
         let words = format!("bench --host --json -n 4 --op {op} --dtype {dtype} {sizes}");
         let report = report(&without_gpu(&words, &[]));
@@ -55,26 +56,6 @@ fn bench_prints_a_table_of_whole_rows() {
     assert!(outcome.lines().contains(&title), "{outcome:?}");
     let sizes = outcome.stdout.lines().skip(2).filter_map(|line| line.split_whitespace().next());
     assert_eq!(sizes.collect::<Vec<_>>(), ["200", "400", "1000"]);
-}
-
-#[test]
-fn wrong_values_are_counted() {
-    let of = |collective| Workload {
-        collective,
-        dtype: DataType::Bf16,
-        hidden: 8,
-        depth: None,
-        ranks: 2,
-    };
-    let gather = of(Collective::AllGather);
-    let [first, second] = [0, 1].map(|rank| gather.inputs(rank, 64).unwrap().remove(0).1);
-    let mut right = [&first[..], &second].concat();
-    assert_eq!(gather.wrong_values(0, 64, &[right.clone()]), 0);
-    assert!(gather.wrong_values(0, 64, &[[second, first].concat()]) > 100);
-    right[201] ^= 0x40;
-    assert_eq!(gather.wrong_values(0, 64, &[right]), 1);
-    let unwritten = [vec![0xff; 128], vec![0xff; 128]];
-    assert_eq!(of(Collective::AllReduceRmsNorm).wrong_values(1, 64, &unwritten), 128);
 }
 
 #[test]
@@ -107,19 +88,6 @@ fn doctor_without_a_gpu_gives_remedies_and_verifies_on_the_host() {
 }
 
 #[test]
-fn tuning_follows_the_trend_and_not_one_noisy_size() {
-    let sizes = |ones: &[f64]| -> Vec<_> {
-        ones.iter().zip(0..).map(|(&one, at)| Shots { bytes: 1024 << at, one, two: 10.0 }).collect()
-    };
-    assert_eq!(choice::oneshot_bytes(&sizes(&[11.0, 20.0])), 0);
-    assert_eq!(choice::oneshot_bytes(&sizes(&[5.0, 9.0])), 2048);
-    let noisy = sizes(&[5.0, 10.5, 7.0, 14.0, 9.9, 40.0]);
-    assert_eq!(choice::oneshot_bytes(&noisy), 4096);
-    assert!(choice::prefers_nccl(&noisy, &[6.0, 9.0, 7.0, 9.0, 9.0, 9.0]));
-    assert!(!choice::prefers_nccl(&noisy, &[15.0, 15.0, 15.0, 10.0, 9.0, 5.0]));
-}
-
-#[test]
 fn the_commands_work_on_a_gpu() {
     if let Err(error) = diagnostics::gpus() {
         return eprintln!("skipped: {error}");
@@ -129,7 +97,7 @@ fn the_commands_work_on_a_gpu() {
     };
     let doctor = run("doctor");
     assert!(doctor.lines().iter().any(|line| line.starts_with("GPU 0 ")), "{doctor:?}");
-    for (op, _) in plugins() {
+    for op in plugins() {
         let report = report(&run(&format!("bench --json -n 3 -e 1M --op {op}")));
         assert_eq!(column(&report, "wrong"), [0.0; 7], "{report}");
     }
