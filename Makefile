@@ -1,7 +1,7 @@
 # make build   the library and the command in target/release, and .venv with the Python package
 # make demo    a real model across three ranks
 # make test    lint, test-rust, test-cpp and test-python; each is a target too
-# make test-slow  what is too slow for that: clean installs, and a real model at more rank counts
+# make test-slow  what is too slow for that: clean installs, more rank counts and Torch-TensorRT releases
 # make report  all that needs GPUs or a full TensorRT, with the results in build/report.txt
 # make wheel   dist/*.whl, with the library, the command and the header
 # make install the same under PREFIX (/usr/local), for CMake's find_package(mdtrt)
@@ -36,6 +36,10 @@ TORCH_TENSORRT := build/torch-tensorrt2.11 build/torch-tensorrt2.15
 TORCH_TENSORRT_2.11 := torch-tensorrt-rtx==2.11.0 \
     $(addsuffix ==1.4.0.76,tensorrt-rtx tensorrt-rtx-cu13 tensorrt-rtx-cu13-libs tensorrt-rtx-cu13-bindings)
 TORCH_TENSORRT_2.15 := torch-tensorrt==2.15.0
+TORCH_TENSORRT_BETWEEN := $(addprefix build/torch-tensorrt,2.12 2.13 2.14)
+TORCH_TENSORRT_2.12 := torch-tensorrt==2.12.1
+TORCH_TENSORRT_2.13 := torch-tensorrt==2.13.0
+TORCH_TENSORRT_2.14 := torch-tensorrt==2.14.0
 
 C_SOURCES = $(shell git ls-files '*.c' '*.cpp' '*.h' '*.cu' '*.cuh')
 CPP_BUILD := build/cpp$(if $(SANITIZE),-$(SANITIZE))
@@ -107,7 +111,7 @@ test-python: build $(STAMPS)/test $(LEAN) $(TORCH_TENSORRT)
 	$(call step,Running the Python tests)
 	"$(BIN)/pytest"
 
-test-slow: build $(STAMPS)/test
+test-slow: build $(STAMPS)/test $(LEAN) $(TORCH_TENSORRT_BETWEEN)
 	"$(BIN)/pytest" -m slow
 
 report: SHELL := bash
@@ -181,8 +185,8 @@ build/flashinfer: | $(STAMPS)/venv
 	$(PIP_INSTALL) --no-deps --target $@.part flashinfer-python==0.7.8
 	mv $@.part $@
 
-# RTX 1.4's `plugin` package is broken, and 2.15's C++ runtime needs a newer torch.
-$(TORCH_TENSORRT): build/torch-tensorrt%: | $(STAMPS)/venv
+# RTX 1.4's `plugin` package is broken, and the C++ runtime of 2.12 and later needs a newer torch.
+$(TORCH_TENSORRT) $(TORCH_TENSORRT_BETWEEN): build/torch-tensorrt%: | $(STAMPS)/venv
 	$(call step,Installing Torch-TensorRT $*)
 	rm -rf $@.part
 	$(PIP_INSTALL) --no-deps --target $@.part $(TORCH_TENSORRT_$*)

@@ -11,11 +11,13 @@ import torch
 from ranks import ROOT, on_ranks, python_path
 from support import run
 
+BETWEEN = [pytest.param(release, marks=pytest.mark.slow) for release in ["2.12", "2.13", "2.14"]]
 
-@pytest.mark.parametrize("release", ["2.11", "2.15"])
+
+@pytest.mark.parametrize("release", ["2.11", *BETWEEN, "2.15"])
 def test_the_real_release_with_no_gpu(release):
     folders = [ROOT / "build" / f"torch-tensorrt{release}", ROOT / "build" / "lean10.16"]
-    assert all(map(Path.exists, folders)), "`make test-python` installs these"
+    assert all(map(Path.exists, folders)), "`make test-python` or `make test-slow` installs these"
     run(
         *[sys.executable, "-m", "pytest", Path(__file__).with_name("under_torch_tensorrt.py")],
         env=os.environ | {"PYTHONPATH": python_path(*folders)},
