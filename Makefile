@@ -1,7 +1,8 @@
 # make build   the library and the command in target/release, and .venv with the Python package
 # make demo    a real model across three ranks
 # make test    lint, test-rust, test-cpp and test-python; each is a target too
-# make test-slow  what is too slow for that: clean installs, more rank counts and Torch-TensorRT releases
+# make test-slow  what is too slow for that: clean installs, and a real model at more rank counts
+# make test-torch tests/torch on each later torch; `make test-torch2.16` on one
 # make report  all that needs GPUs or a full TensorRT, with the results in build/report.txt
 # make wheel   dist/*.whl, with the library, the command and the header
 # make install the same under PREFIX (/usr/local), for CMake's find_package(mdtrt)
@@ -35,11 +36,13 @@ LEAN := build/lean10.16 build/lean11.4
 TORCH_TENSORRT := build/torch-tensorrt2.11 build/torch-tensorrt2.15
 TORCH_TENSORRT_2.11 := torch-tensorrt-rtx==2.11.0 \
     $(addsuffix ==1.4.0.76,tensorrt-rtx tensorrt-rtx-cu13 tensorrt-rtx-cu13-libs tensorrt-rtx-cu13-bindings)
-TORCH_TENSORRT_2.15 := torch-tensorrt==2.15.0
-TORCH_TENSORRT_BETWEEN := $(addprefix build/torch-tensorrt,2.12 2.13 2.14)
 TORCH_TENSORRT_2.12 := torch-tensorrt==2.12.1
 TORCH_TENSORRT_2.13 := torch-tensorrt==2.13.0
 TORCH_TENSORRT_2.14 := torch-tensorrt==2.14.0
+TORCH_TENSORRT_2.15 := torch-tensorrt==2.15.0
+# Each is tested with the Torch-TensorRT of its number, if there is one.
+LATER_TORCH := 2.12 2.13 2.14 2.15 2.16
+PAIRED := $(foreach it,$(LATER_TORCH),$(if $(TORCH_TENSORRT_$(it)),$(it)))
 
 C_SOURCES = $(shell git ls-files '*.c' '*.cpp' '*.h' '*.cu' '*.cuh')
 CPP_BUILD := build/cpp$(if $(SANITIZE),-$(SANITIZE))
@@ -54,7 +57,7 @@ endif
 step = @printf '\n==> %s\n' "$(1)"
 
 .PHONY: bench build library demo test lint format test-rust test-cpp test-python fuzz clean
-.PHONY: wheel install test-slow report
+.PHONY: wheel install test-slow test-torch report
 .NOTPARALLEL:
 .DELETE_ON_ERROR:
 
@@ -111,8 +114,15 @@ test-python: build $(STAMPS)/test $(LEAN) $(TORCH_TENSORRT)
 	$(call step,Running the Python tests)
 	"$(BIN)/pytest"
 
-test-slow: build $(STAMPS)/test $(LEAN) $(TORCH_TENSORRT_BETWEEN)
+test-slow: build $(STAMPS)/test
 	"$(BIN)/pytest" -m slow
+
+test-torch: $(LATER_TORCH:%=test-torch%)
+
+$(PAIRED:%=test-torch%): test-torch%: build/torch-tensorrt%
+$(LATER_TORCH:%=test-torch%): test-torch%: build $(STAMPS)/test $(LEAN) build/torch%
+	$(call step,Running tests/torch on torch $*)
+	PYTHONPATH="$(CURDIR)/build/torch$*" "$(BIN)/pytest" tests/torch
 
 report: SHELL := bash
 report: build $(STAMPS)/test
@@ -185,8 +195,14 @@ build/flashinfer: | $(STAMPS)/venv
 	$(PIP_INSTALL) --no-deps --target $@.part flashinfer-python==0.7.8
 	mv $@.part $@
 
-# RTX 1.4's `plugin` package is broken, and the C++ runtime of 2.12 and later needs a newer torch.
-$(TORCH_TENSORRT) $(TORCH_TENSORRT_BETWEEN): build/torch-tensorrt%: | $(STAMPS)/venv
+$(LATER_TORCH:%=build/torch%): build/torch%: | $(STAMPS)/venv
+	$(call step,Installing torch $*)
+	rm -rf $@.part
+	$(PIP_INSTALL) --target $@.part 'torch==$*.*'
+	mv $@.part $@
+
+# RTX 1.4's `plugin` package is broken, and the C++ runtime needs the full TensorRT.
+$(addprefix build/torch-tensorrt,2.11 $(PAIRED)): build/torch-tensorrt%: | $(STAMPS)/venv
 	$(call step,Installing Torch-TensorRT $*)
 	rm -rf $@.part
 	$(PIP_INSTALL) --no-deps --target $@.part $(TORCH_TENSORRT_$*)

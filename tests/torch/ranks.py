@@ -36,7 +36,7 @@ _PRELOAD = [
 
 def python_path(*first):
     folders = [*first, Path(mdtrt.__file__).parents[1], EXAMPLES, ROOT / "tests" / "python"]
-    return os.pathsep.join(map(str, folders))
+    return os.pathsep.join(map(str, [*folders, *filter(None, [os.environ.get("PYTHONPATH")])]))
 
 
 def on_ranks(count, work, *arguments, start="forkserver", **variables):

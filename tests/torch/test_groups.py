@@ -18,6 +18,17 @@ from samples import ours
 from support import needs_gpu
 
 
+def check_pass(function, x, count, modes=("real", "symbolic")):
+    """The pass keeps the results, and makes `count` calls: all that there are, unless it is 0."""
+    for mode in modes:
+        module = mdtrt.torch.fuse(make_fx(function, tracing_mode=mode)(x))
+        with plugin_calls() as calls:
+            torch.testing.assert_close(module(x), function(x))
+        left = calls_in(module.graph)
+        assert calls.total() == count, left
+        assert all(name.startswith("mdtrt::") == bool(count) for name in left), left
+
+
 def compare_with_gloo():
     dist.init_process_group("gloo")
     rank, world = dist.get_rank(), dist.group.WORLD
@@ -41,19 +52,36 @@ def compare_with_gloo():
     def uneven(x):
         return collectives.all_to_all_single(x, [rank + 1] * 3, [1, 2, 3], world)
 
-    for function, count in [(every, 10), (in_subgroup, 2), (uneven, 0)]:
-        if function is in_subgroup and rank == 1:
-            continue
-        for mode in ["real"] if function is uneven else ["real", "symbolic"]:
-            module = mdtrt.torch.fuse(make_fx(function, tracing_mode=mode)(x))
-            with plugin_calls() as calls:
-                torch.testing.assert_close(module(x), function(x))
-            assert calls.total() == count, calls_in(module.graph)
+    check_pass(every, x, 10)
+    if rank != 1:
+        check_pass(in_subgroup, x, 2)
+    check_pass(uneven, x, 0, modes=["real"])
     dist.destroy_process_group()
 
 
 def test_each_collective_keeps_its_op_and_group_and_uneven_splits_stay():
     on_ranks(3, compare_with_gloo)
+
+
+def compare_rooted_with_gloo():
+    dist.init_process_group("gloo")
+    rank, outer = dist.get_rank(), dist.new_group([0, 2])
+
+    def rooted(x):
+        return [
+            collectives.reduce(x, 1, "max", outer),
+            collectives.gather(x, 1, outer),
+            collectives.scatter(x, 1, outer),
+        ]
+
+    if rank != 1:
+        check_pass(rooted, torch.arange(1.0, 13).view(6, 2) * (rank + 1), 3)
+    dist.destroy_process_group()
+
+
+@pytest.mark.skipif(not hasattr(collectives, "gather"), reason="this torch has no such collectives")
+def test_collectives_with_a_root_keep_it():
+    on_ranks(3, compare_rooted_with_gloo)
 
 
 def sum_beside_nccl():

@@ -22,6 +22,7 @@ from samples import (
 
 H = 32
 FUSED, PLAIN = {"mdtrt::all_reduce_rms_norm": 1}, {"mdtrt::all_reduce": 1}
+THEIRS = {"_c10d_functional::all_reduce": 1, "_c10d_functional::wait_tensor": 1}
 FP8 = torch.float8_e4m3fn
 NORMS = {
     "torch": lambda: torch.nn.RMSNorm(H, 0.1),
@@ -129,8 +130,17 @@ def test_a_near_miss_keeps_its_plain_all_reduce(name):
 
 
 def test_a_type_that_the_plugins_lack_stays_with_torch():
-    theirs = {"_c10d_functional::all_reduce": 1, "_c10d_functional::wait_tensor": 1}
-    check(lambda x: reduced(x) + 1, [torch.randn(3).double()], theirs)
+    check(lambda x: reduced(x) + 1, [torch.randn(3).double()], THEIRS)
+
+
+@pytest.mark.skipif(torch.__version__ < "2.16", reason="`config` came with torch 2.16")
+def test_a_collective_with_a_config_stays_with_torch():
+    def reduced_with(config):
+        ops, name = torch.ops._c10d_functional, dist.group.WORLD.group_name
+        return lambda x: ops.wait_tensor(ops.all_reduce(x, "sum", name, config)) + 1
+
+    check(reduced_with({}), [torch.randn(3)], PLAIN)
+    check(reduced_with({"min_ctas": 1}), [torch.randn(3)], THEIRS)
 
 
 def quants(module):

@@ -7,17 +7,21 @@ from pathlib import Path
 
 import pytest
 import torch
+from packaging.version import Version
 
 from ranks import ROOT, on_ranks, python_path
 from support import run
 
-BETWEEN = [pytest.param(release, marks=pytest.mark.slow) for release in ["2.12", "2.13", "2.14"]]
+TORCH, NEWEST = ".".join(torch.__version__.split(".")[:2]), "2.15"
 
 
-@pytest.mark.parametrize("release", ["2.11", *BETWEEN, "2.15"])
+# Each release is made for the torch of its number. The newest also runs on the pinned one, for CI.
+@pytest.mark.parametrize("release", [TORCH, NEWEST] if TORCH == "2.11" else [TORCH])
 def test_the_real_release_with_no_gpu(release):
+    if Version(release) > Version(NEWEST):
+        pytest.skip(f"no Torch-TensorRT for torch {TORCH} is supported")
     folders = [ROOT / "build" / f"torch-tensorrt{release}", ROOT / "build" / "lean10.16"]
-    assert all(map(Path.exists, folders)), "`make test-python` or `make test-slow` installs these"
+    assert all(map(Path.exists, folders)), "`make test-python` or `make test-torch` installs these"
     run(
         *[sys.executable, "-m", "pytest", Path(__file__).with_name("under_torch_tensorrt.py")],
         env=os.environ | {"PYTHONPATH": python_path(*folders)},

@@ -28,6 +28,9 @@ _THEIRS = {
     "_c10d_functional::reduce_scatter_tensor_coalesced": _REDUCE_SCATTER,
     "_c10d_functional::all_to_all_single": _ALL_TO_ALL,
     "_c10d_functional::broadcast": ("broadcast", "root"),
+    "_c10d_functional::reduce": ("reduce_to_root", "root", "reduce_op"),
+    "_c10d_functional::gather": ("gather_to_root", "root"),
+    "_c10d_functional::scatter": ("scatter_from_root", "root"),
     "tensorrt::fused_nccl_all_reduce": _ALL_REDUCE,
     "tensorrt::fused_nccl_all_gather": _ALL_GATHER,
     "tensorrt::fused_nccl_reduce_scatter": _REDUCE_SCATTER,
@@ -38,22 +41,26 @@ _THEIRS = {
 
 
 def replace_collectives(graph: Graph) -> None:
-    added = []
+    added: set[Node] = set()
     for node in list(graph.nodes):
         if is_call(node, *_THEIRS):
             try:
-                added += _replace(node)
+                added.update(_replace(node))
             except Error as reason:
                 _log.info("%s stays with torch: %s", node.name, reason)
-    _tag_unordered(graph, set(added))
+    _drop_waits(graph, added)
+    _tag_unordered(graph, added)
 
 
 def _replace(node: Node) -> list[Node]:
     name, *meanings = _THEIRS[node.target._schema.name]
-    tensors, *rest, group_name = arguments(node)
-    fields = _fields(dict(zip(meanings, rest, strict=True)), group_name)
+    tensors, *rest = arguments(node)
+    group_name, *options = rest[len(meanings) :]
+    if any(options):
+        raise Error(f"it has options for torch's backend: {options}")
+    fields = _fields(dict(zip(meanings, rest, strict=False)), group_name)
     is_list = isinstance(tensors, list | tuple)
-    if is_list and any(user.target is not operator.getitem for user in node.users):
+    if is_list and not _is_unpacked(node):
         raise Error("its list of results is used whole")
     inputs = tensors if is_list else [tensors]
     if not all(map(is_tensor, inputs)):
@@ -66,15 +73,32 @@ def _replace(node: Node) -> list[Node]:
     except Error:
         erase_unread(ours)
         raise
-    results: Any = {user: user.args[1] for user in node.users} if is_list else {node: 0}
-    for result, index in results.items():
-        waits = [user for user in result.users if is_call(user, "_c10d_functional::wait_tensor")]
-        for old in [*waits, result]:
-            old.replace_all_uses_with(ours[index])
-            old.graph.erase_node(old)
-    if is_list:
-        node.graph.erase_node(node)
+    _substitute(node, ours if is_list else ours[0])
     return ours
+
+
+def _drop_waits(graph: Graph, added: set[Node]) -> None:
+    """Our results are ready in the order of the stream."""
+    for node in list(graph.nodes):
+        is_wait = is_call(node, "_c10d_functional::wait_tensor") or (
+            is_call(node, "_c10d_functional::wait_tensors") and _is_unpacked(node)
+        )
+        if is_wait and added.issuperset(node.all_input_nodes):
+            _substitute(node, arguments(node)[0])
+
+
+def _is_unpacked(node: Node) -> bool:
+    return all(user.target is operator.getitem for user in node.users)
+
+
+def _substitute(node: Node, results: Any) -> None:
+    """Erases `node`. Its readers get `results`: a node, or a list of them if it is unpacked."""
+    if isinstance(results, Node):
+        node.replace_all_uses_with(results)
+    else:
+        for item in list(node.users):
+            _substitute(item, results[item.args[1]])
+    node.graph.erase_node(node)
 
 
 def _fields(given: dict[str, Any], group_name: object) -> dict[str, Any]:
