@@ -133,7 +133,11 @@ def test_the_pass_fuses_inside_the_lowering_and_the_converters_make_plugins(laye
 def test_torch_compile_fuses_a_dtensor_model(layers):
     def compile_module(module, _inputs, settings, **_):
         make_network(module, settings)
-        return torch.fx.symbolic_trace(lambda _a, _b, _c, x: [x])  # Takes the weights and x.
+        engine = torch.fx.Graph()
+        for node in module.graph.find_nodes(op="placeholder"):  # Later torches pass the mesh too.
+            engine.placeholder(node.name)
+        engine.output([engine.call_function(torch.zeros, (8, 64))])
+        return torch.fx.GraphModule({}, engine)
 
     model, plan = Block(), {"up": ColwiseParallel(), "down": RowwiseParallel()}
     parallelize_module(model, DeviceMesh("cpu", [0, 1]), plan, src_data_rank=None)
