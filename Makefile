@@ -136,7 +136,7 @@ fuzz: $(patsubst fuzz/src/bin/%.rs,fuzz-%,$(wildcard fuzz/src/bin/*.rs))
 # The parsers are safe Rust, so no sanitizer is needed, and stable Rust will do.
 fuzz-%: $(STAMPS)/toolchain
 	$(call step,Fuzzing $*)
-	@cargo fuzz --version || { echo 'run `cargo install cargo-fuzz` first'; exit 1; }
+	@cargo fuzz --version || { echo 'run `cargo install --locked cargo-fuzz` first'; exit 1; }
 	CUDAARCHS=90 cargo fuzz run --sanitizer none $* -- -max_total_time=$(FUZZ_SECONDS)
 
 bench: build/benches/compare $(STAMPS)/plots
