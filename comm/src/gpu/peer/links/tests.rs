@@ -1,6 +1,7 @@
 //! What only the inside of a group's links can show. Ranks are copies of this program.
 
 pub(super) mod cut;
+mod in_use;
 mod traffic;
 
 use std::io::Write;
@@ -11,7 +12,12 @@ use std::{env, thread};
 
 use cudarc::driver::sys;
 
-use crate::{ChannelKey, Settings};
+use super::Links;
+use crate::gpu::cuda::{Context, Module};
+use crate::gpu::{agree, describe};
+use crate::health::Health;
+use crate::rendezvous::{Invitation, Mesh, Venue, meet};
+use crate::{ChannelKey, Settings, Stream};
 
 /// Set in a copy of this program, to its rank.
 const RANK: &str = "MDTRT_TEST_LINKS_RANK";
@@ -35,6 +41,20 @@ fn settings() -> Settings {
 
 fn key(rank: u32, size: u32) -> ChannelKey {
     ChannelKey { world_size: size, rank, members: (0..size).collect(), channel: 0, context: 0 }
+}
+
+fn join(rank: u32, size: u32, venue: &str) -> Mesh {
+    let venue = Venue::local(format!("{venue}-{size}"), None);
+    let (key, health, timeout) = (&key(rank, size), &Health::default(), settings().timeout);
+    let invitation = Invitation { key, job_members: &[], terms: &[], timeout, health };
+    meet(&invitation, || Ok(&venue)).unwrap()
+}
+
+fn new_links(mesh: &mut Mesh, settings: &Settings) -> Links {
+    let module = Module::of(Context::of(Stream::DEFAULT).unwrap()).unwrap();
+    let gpus = agree(mesh, describe(&module)).unwrap().unwrap();
+    let key = key(mesh.rank(), gpus.len() as u32);
+    Links::try_out(mesh, &key, &module, &gpus, settings).unwrap().unwrap()
 }
 
 /// Runs the current test in `size` processes. `take_part` gets a rank, whose GPU is current, and

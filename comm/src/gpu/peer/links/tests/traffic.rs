@@ -2,13 +2,11 @@
 
 use mdtrt_kernels::{LABEL_BYTES, LABELS_AT, LINE_BYTES, MAILBOX_BYTES, SLOTS};
 
-use super::{each_process, key, settings};
-use crate::gpu::cuda::{Context, Mapping, Module, PrivateStream};
+use super::{each_process, join, new_links, settings};
+use crate::gpu::cuda::{Mapping, PrivateStream};
 use crate::gpu::peer::links::{Links, WORD, mailboxes_at};
 use crate::gpu::peer::queue;
-use crate::gpu::{agree, describe};
-use crate::health::Health;
-use crate::rendezvous::{Invitation, Mesh, Venue, meet};
+use crate::rendezvous::Mesh;
 use crate::*;
 
 const SUM: Collective = Collective::AllReduce(ReduceOp::Sum);
@@ -38,12 +36,9 @@ fn sent_bytes(
     two_shot: bool,
 ) -> Option<Vec<usize>> {
     let ([outer, inner], dtype) = (shape, DataType::Bf16);
-    let module = Module::of(Context::of(Stream::DEFAULT).unwrap()).unwrap();
-    let gpus = agree(mesh, describe(&module)).unwrap().unwrap();
-    let key = key(mesh.rank(), gpus.len() as u32);
     let settings =
         Settings { oneshot_bytes: Some(if two_shot { 0 } else { u64::MAX }), ..settings() };
-    let links = Links::try_out(mesh, &key, &module, &gpus, &settings).unwrap().unwrap();
+    let links = new_links(mesh, &settings);
     let plan = links.planner.plan(collective, outer as u64, dtype.bytes(inner) as u64);
     assert_eq!(plan.two_shot, two_shot);
     if plan.rounds > 1 {
@@ -51,7 +46,8 @@ fn sent_bytes(
     }
 
     let (bytes, stream) = (dtype.bytes(outer * inner), PrivateStream::new().unwrap());
-    let (memory, _) = Mapping::allocate(module.context().device().unwrap(), 5 * bytes).unwrap();
+    let device = links.module.context().device().unwrap();
+    let (memory, _) = Mapping::allocate(device, 5 * bytes).unwrap();
     stream.set(&memory, 0, 5 * bytes / WORD, 0).unwrap();
     // SAFETY: the ranges are mapped until the call has ended.
     let [input, output, residual, new_residual, weight] = std::array::from_fn(|nth| unsafe {
@@ -67,14 +63,14 @@ fn sent_bytes(
         weight_offset: 0.0,
         quant: Quant::None,
     });
-    let group = &Group::new(key.members).unwrap();
+    let group = &Group::new(mesh.members().to_vec()).unwrap();
     let call = Call { collective, dtype, group, tag: 0, outer, inner, input, output, norm };
     // SAFETY: the tensors are apart and large enough, and the links outlive the kernel.
     stream.complete(|stream| unsafe { queue(&links, &call, u32::MAX, stream) }).unwrap();
 
     mesh.all_gather(&()).unwrap();
     let received = mesh.all_gather(&received_bytes(&links)).unwrap();
-    Some((0..gpus.len()).map(|sender| received.iter().map(|from| from[sender]).sum()).collect())
+    Some((0..received.len()).map(|sender| received.iter().map(|from| from[sender]).sum()).collect())
 }
 
 fn check_group(mesh: &mut Mesh) {
@@ -108,10 +104,7 @@ fn check_group(mesh: &mut Mesh) {
 fn no_rank_sends_over_five_percent_more_than_its_data() {
     each_process(8, |rank, venue| {
         for size in [8, 5, 2].into_iter().filter(|&size| rank < size) {
-            let venue = Venue::local(format!("{venue}-{size}"), None);
-            let (key, health, timeout) = (&key(rank, size), &Health::default(), settings().timeout);
-            let invitation = Invitation { key, job_members: &[], terms: &[], timeout, health };
-            check_group(&mut meet(&invitation, || Ok(&venue)).unwrap());
+            check_group(&mut join(rank, size, venue));
         }
     });
 }

@@ -1,0 +1,49 @@
+//! A warp takes its line tags and its label tags apart, so a second call can get just one of them.
+//! No test can time that race, but one can leave its state behind.
+
+use std::mem::offset_of;
+use std::sync::atomic::Ordering;
+use std::time::Duration;
+
+use mdtrt_kernels::{FAULT_IN_USE, LANES, Status};
+
+use super::{each_process, join, new_links, settings};
+use crate::gpu::cuda::PrivateStream;
+use crate::gpu::peer::links::{Links, TAGS_AT, WORD};
+use crate::gpu::peer::queue;
+use crate::*;
+
+fn fault_of_an_empty_call(links: &Links, stream: &PrivateStream) -> u32 {
+    // SAFETY: an empty buffer is never read or written.
+    let empty = unsafe { Buffer::new(std::ptr::null(), 0) };
+    let call = Call {
+        collective: Collective::AllReduce(ReduceOp::Sum),
+        dtype: DataType::Fp32,
+        group: &Group::new(vec![0, 1]).unwrap(),
+        tag: 0,
+        outer: 1,
+        inner: 0,
+        input: empty,
+        output: empty,
+        norm: None,
+    };
+    // SAFETY: the call has no data, and the links outlive the kernel.
+    stream.complete(|stream| unsafe { queue(links, &call, u32::MAX, stream) }).unwrap();
+    links.status.words().0[offset_of!(Status, fault) / WORD].load(Ordering::Acquire)
+}
+
+#[test]
+fn a_call_that_finds_any_of_its_tags_taken_is_refused() {
+    each_process(2, |rank, venue| {
+        let mut mesh = join(rank, 2, venue);
+        let settings = Settings { timeout: Duration::from_secs(1), ..settings() };
+        for (kind, word) in [("line", 0), ("label", LANES as usize)] {
+            let (links, stream) = (new_links(&mut mesh, &settings), PrivateStream::new().unwrap());
+            if rank == 0 {
+                stream.set(&links.buffers[0], TAGS_AT + word * WORD, 1, u32::MAX).unwrap();
+                assert_eq!(fault_of_an_empty_call(&links, &stream), FAULT_IN_USE, "{kind} tags");
+            }
+            mesh.all_gather(&()).unwrap();
+        }
+    });
+}
