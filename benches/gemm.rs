@@ -2,7 +2,8 @@
 //! shapes in bf16. Ranks are threads, which take the GPUs in turn.
 //!
 //! The lone product is `GemmAllReduce` in a group of one, which on `peer` queues cuBLASLt's kernels
-//! and nothing else. So both sides have the same heuristic and workspace.
+//! and nothing else. So both sides have the same heuristic and workspace. The unfused side is timed
+//! twice, to show how far equal work can differ.
 
 #[allow(dead_code)]
 #[path = "../plugins/tests/transports/cuda.rs"]
@@ -24,7 +25,11 @@ const HIDDEN: usize = 8192;
 const DEPTHS: [usize; 2] = [8192, 28672];
 const ROWS: [usize; 7] = [1, 8, 32, 128, 512, 2048, 4096];
 const MOST_ROWS: usize = ROWS[ROWS.len() - 1];
-const ROUNDS: usize = 61;
+/// Apart, fused, and apart again.
+const SIDES: usize = 3;
+/// A graph can be a little slow for as long as it lives, so each side is captured several times.
+const CAPTURES: usize = 9;
+const ROUNDS: usize = 9;
 
 fn main() {
     if cuda::gpu_count() == 0 {
@@ -35,9 +40,8 @@ fn main() {
         eprintln!("{panic}");
         std::process::exit(1)
     }));
-    println!(
-        "| Ranks | K | M | Apart (µs) | Fused (µs) | Fused / apart |\n|---|---|---|---|---|---|"
-    );
+    println!("| Ranks | K | M | Apart (µs) | Fused (µs) | Fused / apart | Apart again / apart |");
+    println!("|---|---|---|---|---|---|---|");
     for ranks in [2, 4, 8] {
         let config = WorldConfig { ranks: RankSource::Engine, ..WorldConfig::default() };
         let settings =
@@ -78,39 +82,51 @@ fn run(world: &World, rank: usize, ranks: usize, step: &Barrier) {
             norm.enqueue(&[x, residual, weight], &[y, sum], stream)
         };
         let mut together = || fused.enqueue(&[a, w, residual, weight], &[fused_y, sum], stream);
-        let graphs = [&mut apart as &mut dyn FnMut() -> _, &mut together]
-            .map(|queue| Graph::capture(stream, || (0..calls).for_each(|_| queue().unwrap())));
-        step.wait();
-        let [apart, together] = race(&graphs, stream, step).map(|time| time / calls as f32);
+        let mut times = [const { Vec::new() }; SIDES];
+        for _ in 0..CAPTURES {
+            let graphs = std::array::from_fn(|side| {
+                let mut queue = || if side == 1 { together() } else { apart() };
+                Graph::capture(stream, || (0..calls).for_each(|_| queue().unwrap()))
+            });
+            race(&graphs, stream, step, &mut times);
+        }
+        let [apart, together, again] = times.map(|times| median(times) * 1e3 / calls as f32);
         world.check().unwrap();
         assert!(download(&y) == download(&fused_y), "the two sides differ at M = {rows}");
         if rank == 0 {
-            let ratio = together / apart;
-            println!("| {ranks} | {depth} | {rows} | {apart:.1} | {together:.1} | {ratio:.3} |");
+            let ratios = format!("{:.3} | {:.3}", together / apart, again / apart);
+            println!("| {ranks} | {depth} | {rows} | {apart:.1} | {together:.1} | {ratios} |");
         }
     }
 }
 
-/// The median microseconds of each graph. They take turns, so that both see the same clocks.
-fn race(graphs: &[Graph; 2], stream: Stream, step: &Barrier) -> [f32; 2] {
-    let mut events = [null_mut(); 2 * ROUNDS + 1];
-    let mut times = [[0.0; ROUNDS]; 2];
+/// Adds the milliseconds of each replay to `times`. The graphs take turns, so that all see the same
+/// clocks.
+fn race(graphs: &[Graph; SIDES], stream: Stream, step: &Barrier, times: &mut [Vec<f32>; SIDES]) {
+    let mut events = [null_mut(); SIDES * (ROUNDS + 1)];
     // SAFETY: the events are made here and destroyed here, after the stream has passed them.
     unsafe {
         events.iter_mut().for_each(|event| driver!(cuEventCreate(event, 0)));
         step.wait();
         for (turn, &event) in events.iter().enumerate() {
-            graphs[turn % 2].launch();
+            graphs[turn % SIDES].launch();
             driver!(cuEventRecord(event, stream.raw().cast()));
         }
         cuda::synchronise(stream);
         step.wait();
-        for (turn, pair) in events.windows(2).enumerate() {
-            driver!(cuEventElapsedTime_v2(&mut times[(turn + 1) % 2][turn / 2], pair[0], pair[1]));
+        // The first round uploads the graphs.
+        for turn in SIDES..events.len() {
+            let mut time = 0.0;
+            driver!(cuEventElapsedTime_v2(&mut time, events[turn - 1], events[turn]));
+            times[turn % SIDES].push(time);
         }
         events.into_iter().for_each(|event| driver!(cuEventDestroy_v2(event)));
     }
-    times.map(|mut times| *times.select_nth_unstable_by(ROUNDS / 2, f32::total_cmp).1 * 1e3)
+}
+
+fn median(mut values: Vec<f32>) -> f32 {
+    values.sort_by(f32::total_cmp);
+    values[values.len() / 2]
 }
 
 /// Random bf16 values of both signs, between 1/128 and 1/32.
