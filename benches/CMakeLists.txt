@@ -19,4 +19,4 @@ target_include_directories(compare PRIVATE "${root}/shim/include")
 target_include_directories(compare SYSTEM PRIVATE
   "${FLASHINFER_DATA}/include" "${FLASHINFER_DATA}/spdlog/include")
 target_link_directories(compare PRIVATE "${root}/target/release")
-target_link_libraries(compare PRIVATE mdtrt pthread)
+target_link_libraries(compare PRIVATE mdtrt pthread dl)

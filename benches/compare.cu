@@ -8,6 +8,7 @@
 #include <chrono>
 #include <string>
 
+#include "empty_kernel.cuh"
 #include "flashinfer.h"
 #include "ours.cuh"
 
@@ -60,11 +61,11 @@ class Comparison {
   void time_host() {
     const Ours ours(harness_);
     const Case c{1, 4096, false};
+    const EmptyKernel empty;
     std::vector<float> enqueue, launch;
     for (int round = 0; round < 101; ++round) {
       enqueue.push_back(host_microseconds([&](int r) { ours.fused(r, c); }));
-      launch.push_back(
-          host_microseconds([&](int r) { nothing<<<1, 1, 0, harness_.ranks[r].stream>>>(); }));
+      launch.push_back(host_microseconds([&](int r) { empty.launch(harness_.ranks[r].stream); }));
     }
     print(c, "host", "enqueue", {median(enqueue)});
     print(c, "host", "launch", {median(launch)});

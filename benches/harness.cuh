@@ -95,8 +95,6 @@ static __global__ void gate(const volatile int* open) {
   }
 }
 
-static __global__ void nothing() {}
-
 inline float median(std::vector<float> values) {
   std::sort(values.begin(), values.end());
   return values[values.size() / 2];
