@@ -11,7 +11,7 @@ use mdtrt_plugins::{Plugin, Shape, TensorDesc};
 
 use crate::bridge::{OutputDim, RawDesc};
 use crate::guard;
-use crate::raw::{self, Tensors};
+use crate::raw::{self, Tensors, Unchecked};
 use crate::tensorrt::Library;
 
 pub struct Layer {
@@ -84,7 +84,7 @@ impl Layer {
 
     pub fn output_dims(&self, inputs: &[RawDesc], count: usize, dims: &mut Vec<OutputDim>) -> bool {
         succeeds(self.caller, || {
-            let shape = |input: &RawDesc| Shape::new(raw::dims(&input.dims, input.dim_count)?);
+            let shape = |input| Shape::new(unchecked(input).used_dims()?);
             let shapes = inputs.iter().map(shape).collect::<Result<Vec<_>>>()?;
             let outputs = self.plugin.output_dims(&shapes)?;
             raw::check_output_count(count, outputs.len())?;
@@ -117,7 +117,7 @@ impl Layer {
     pub fn configure(&mut self, inputs: &[RawDesc], outputs: &[RawDesc]) -> bool {
         self.input_count = inputs.len();
         succeeds(self.caller, || {
-            let inputs = inputs.iter().map(describe).collect::<Result<Vec<_>>>();
+            let inputs = inputs.iter().map(|it| unchecked(it).check()).collect::<Result<Vec<_>>>();
             let due = self.plugin.describe_outputs(&inputs.map_err(|error| self.named(error))?)?;
             raw::check_output_count(outputs.len(), due.len())?;
             for (index, (given, due)) in outputs.iter().zip(due).enumerate() {
@@ -145,7 +145,7 @@ impl Layer {
             if self.input_count == 0 {
                 return Err(self.named(Error::invalid("enqueue was called before onShapeChange")));
             }
-            let pair = |(desc, address): (_, &usize)| (describe(desc), *address as *const c_void);
+            let pair = |(desc, address): (_, &usize)| (unchecked(desc), *address as *const c_void);
             let inputs = input_descs.iter().zip(inputs).map(pair);
             let outputs = output_descs.iter().zip(outputs).map(pair);
             let (mut read, mut written) = (Tensors::new(), Tensors::new());
@@ -193,6 +193,6 @@ fn succeeds(caller: Option<Library>, call: impl FnOnce() -> Result<()>) -> bool 
     guard::logged(caller, call).is_some()
 }
 
-fn describe(desc: &RawDesc) -> Result<TensorDesc> {
-    TensorDesc::new(desc.type_code, raw::dims(&desc.dims, desc.dim_count)?)
+fn unchecked(desc: &RawDesc) -> Unchecked<'_> {
+    Unchecked { type_code: desc.type_code, dim_count: desc.dim_count, dims: &desc.dims }
 }

@@ -82,32 +82,50 @@ pub unsafe fn fields(fields: &[CField]) -> Result<Vec<RawField<'_>>> {
     fields.iter().map(convert).collect()
 }
 
-/// The first `count` of `dims`.
-pub fn dims(dims: &[i64], count: i32) -> Result<&[i64]> {
-    let used = usize::try_from(count).ok().and_then(|count| dims.get(..count));
-    used.ok_or_else(|| {
-        Error::invalid(format!("a tensor has {count} dimensions; 0 to {} are allowed", dims.len()))
-    })
+/// A tensor's type and shape as a caller gives them.
+#[derive(Clone, Copy)]
+pub struct Unchecked<'a> {
+    pub type_code: i32,
+    pub dim_count: i32,
+    pub dims: &'a [i64],
+}
+
+impl<'a> Unchecked<'a> {
+    #[inline]
+    pub fn used_dims(self) -> Result<&'a [i64]> {
+        let (count, most) = (self.dim_count, self.dims.len());
+        let used = usize::try_from(count).ok().and_then(|count| self.dims.get(..count));
+        used.ok_or_else(|| {
+            Error::invalid(format!("a tensor has {count} dimensions; 0 to {most} are allowed"))
+        })
+    }
+
+    #[inline(always)]
+    pub fn check(self) -> Result<TensorDesc> {
+        TensorDesc::new(self.type_code, self.used_dims()?)
+    }
 }
 
 /// Adds `given`, the inputs or outputs as `side` says, to `tensors`. Does not allocate.
 ///
 /// # Safety
 /// Each address is null or meets the terms of [`Buffer::new`] for its description.
-pub unsafe fn collect_tensors(
+pub unsafe fn collect_tensors<'a>(
     tensors: &mut Tensors,
     side: &str,
-    given: impl Iterator<Item = (Result<TensorDesc>, *const c_void)>,
+    given: impl Iterator<Item = (Unchecked<'a>, *const c_void)>,
 ) -> Result<()> {
     for (index, (desc, address)) in given.enumerate() {
-        let tensor = desc.and_then(|desc| match desc.bytes()? {
-            1.. if address.is_null() => Err(null("data")),
-            // SAFETY: as the caller promises.
-            bytes => Ok(Tensor { desc, data: unsafe { Buffer::new(address, bytes) } }),
-        });
-        let tensor = tensor.map_err(|error| error.within(format_args!("{side} {index}")))?;
-        let too_many = |_| Error::invalid(format!("no plugin has over {MAX_TENSORS} {side}s"));
-        tensors.try_push(tensor).map_err(too_many)?;
+        let named = move |error: Error| error.within(format_args!("{side} {index}"));
+        let desc = desc.check().map_err(named)?;
+        let bytes = desc.bytes().map_err(named)?;
+        if bytes > 0 && address.is_null() {
+            return Err(named(null("data")));
+        } else if tensors.is_full() {
+            return Err(Error::invalid(format!("no plugin has over {MAX_TENSORS} {side}s")));
+        }
+        // SAFETY: as the caller promises.
+        tensors.push(Tensor { desc, data: unsafe { Buffer::new(address, bytes) } });
     }
     Ok(())
 }

@@ -11,6 +11,8 @@ use crate::{Buffer, DataType, Error, ReduceOp, Result};
 pub struct Group {
     ranks: Vec<u32>,
     members: Vec<u32>,
+    member_indices: Vec<usize>,
+    is_ascending: bool,
 }
 
 impl Group {
@@ -29,7 +31,9 @@ impl Group {
             let rank = pair[0];
             return Err(Error::invalid(format!("the group lists rank {rank} twice; list it once")));
         }
-        Ok(Self { ranks, members })
+        let index = |rank| members.partition_point(|member| member < rank);
+        let member_indices = ranks.iter().map(index).collect();
+        Ok(Self { is_ascending: ranks == members, ranks, members, member_indices })
     }
 
     /// The ranks in the group's order. An index into these is a *position*.
@@ -40,6 +44,10 @@ impl Group {
     /// The ranks in ascending order. An index into these is a *member index*.
     pub fn members(&self) -> &[u32] {
         &self.members
+    }
+
+    pub(crate) fn is_ascending(&self) -> bool {
+        self.is_ascending
     }
 
     /// How many ranks take part.
@@ -54,7 +62,7 @@ impl Group {
 
     /// The member index of the rank at each position.
     pub fn member_indices(&self) -> impl Iterator<Item = usize> + '_ {
-        self.ranks.iter().map(|rank| self.members.partition_point(|member| member < rank))
+        self.member_indices.iter().copied()
     }
 }
 

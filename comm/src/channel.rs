@@ -123,7 +123,7 @@ impl Channel {
     ) -> Result<()> {
         let Inner { transport, health, memory, .. } = &*self.0;
         health.check().and_then(|()| run(&**transport)).inspect_err(|_| {
-            for output in outputs(call).into_iter().flatten() {
+            for output in outputs(call) {
                 // The call's own error is the one that the user needs.
                 let _ = poison(*memory, output.buffer, output.dtype, stream);
             }

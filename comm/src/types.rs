@@ -6,6 +6,8 @@ use serde::{Deserialize, Serialize};
 
 /// An element type, numbered as in TensorRT and in `mdtrt.h`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+// A whole word, because copying the padding after a byte stalls every call's tensor descriptions.
+#[repr(u64)]
 pub enum DataType {
     /// IEEE binary32.
     Fp32 = 0,

@@ -1,5 +1,7 @@
 //! The checks that let transports trust a call. They allocate only to refuse.
 
+use arrayvec::ArrayVec;
+
 use crate::{Buffer, Call, Collective, DataType, Error, Gemm, Norm, Quant, ReduceOp, Result};
 
 /// One tensor of a call, and what the call says that it holds.
@@ -11,54 +13,61 @@ pub(crate) struct Operand<'a> {
     elements: usize,
 }
 
-fn operand<'a>(
-    name: &'static str,
-    buffer: Buffer<'a>,
-    dtype: DataType,
-    elements: usize,
-) -> Option<Operand<'a>> {
-    Some(Operand { name, buffer, dtype, elements })
-}
+/// Room for every tensor of a product with a norm.
+type Operands<'a> = ArrayVec<Operand<'a>, 12>;
 
 fn elements(call: &Call, is_whole: bool) -> usize {
     call.piece_elements().saturating_mul(if is_whole { call.group.size() } else { 1 })
 }
 
-fn inputs<'a>(call: &Call<'a>, gemm: Option<&Gemm<'a>>) -> [Option<Operand<'a>>; 10] {
-    let norm = call.norm.as_ref();
-    [
-        operand("input", call.input, call.dtype, elements(call, call.collective.splits_input()))
-            .filter(|_| gemm.is_none()),
-        gemm.and_then(|g| operand("input a", g.a, g.dtype, call.outer.saturating_mul(g.depth))),
-        gemm.and_then(|g| operand("input w", g.w, g.dtype, call.inner.saturating_mul(g.depth))),
-        gemm.and_then(|g| operand("scale of a", g.scales?[0], DataType::Fp32, 1)),
-        gemm.and_then(|g| operand("scale of w", g.scales?[1], DataType::Fp32, 1)),
-        gemm.and_then(|g| operand("bias", g.bias?, call.dtype, call.inner)),
-        norm.and_then(|n| operand("residual", n.residual, call.dtype, call.piece_elements())),
-        norm.and_then(|n| operand("weight", n.weight, n.weight_type, call.inner)),
-        norm.and_then(|n| operand("bias", n.bias?, call.dtype, call.inner)),
-        norm.and_then(|n| match n.quant {
-            Quant::None => None,
-            Quant::Fp8 { scale } | Quant::Nvfp4 { scale, .. } => {
-                operand("scale", scale, DataType::Fp32, 1)
-            }
-        }),
-    ]
+fn add_inputs<'a>(call: &Call<'a>, gemm: Option<&Gemm<'a>>, operands: &mut Operands<'a>) {
+    let mut add =
+        |name, buffer, dtype, elements| operands.push(Operand { name, buffer, dtype, elements });
+    if let Some(gemm) = gemm {
+        add("input a", gemm.a, gemm.dtype, call.outer.saturating_mul(gemm.depth));
+        add("input w", gemm.w, gemm.dtype, call.inner.saturating_mul(gemm.depth));
+        if let Some([of_a, of_w]) = gemm.scales {
+            add("scale of a", of_a, DataType::Fp32, 1);
+            add("scale of w", of_w, DataType::Fp32, 1);
+        }
+        if let Some(bias) = gemm.bias {
+            add("bias", bias, call.dtype, call.inner);
+        }
+    } else {
+        add("input", call.input, call.dtype, elements(call, call.collective.splits_input()));
+    }
+    let Some(norm) = &call.norm else { return };
+    add("residual", norm.residual, call.dtype, call.piece_elements());
+    add("weight", norm.weight, norm.weight_type, call.inner);
+    if let Some(bias) = norm.bias {
+        add("bias", bias, call.dtype, call.inner);
+    }
+    if let Quant::Fp8 { scale } | Quant::Nvfp4 { scale, .. } = norm.quant {
+        add("scale", scale, DataType::Fp32, 1);
+    }
 }
 
-pub(crate) fn outputs<'a>(call: &Call<'a>) -> [Option<Operand<'a>>; 3] {
-    let (norm, piece) = (call.norm.as_ref(), call.piece_elements());
-    let (dtype, block_scales) = match norm.map(|norm| norm.quant) {
+fn add_outputs<'a>(call: &Call<'a>, operands: &mut Operands<'a>) {
+    let mut add =
+        |name, buffer, dtype, elements| operands.push(Operand { name, buffer, dtype, elements });
+    let (dtype, block_scales) = match call.norm.map(|norm| norm.quant) {
         None | Some(Quant::None) => (call.dtype, None),
         Some(Quant::Fp8 { .. }) => (DataType::Fp8, None),
         Some(Quant::Nvfp4 { block_scales, .. }) => (DataType::Fp4, Some(block_scales)),
     };
-    [
-        operand("output", call.output, dtype, elements(call, call.collective.joins_output())),
-        norm.and_then(|n| operand("new residual", n.new_residual, call.dtype, piece)),
-        block_scales
-            .and_then(|b| operand("block scales", b, DataType::Fp8, piece / Quant::NVFP4_BLOCK)),
-    ]
+    add("output", call.output, dtype, elements(call, call.collective.joins_output()));
+    if let Some(norm) = &call.norm {
+        add("new residual", norm.new_residual, call.dtype, call.piece_elements());
+    }
+    if let Some(scales) = block_scales {
+        add("block scales", scales, DataType::Fp8, call.piece_elements() / Quant::NVFP4_BLOCK);
+    }
+}
+
+pub(crate) fn outputs<'a>(call: &Call<'a>) -> Operands<'a> {
+    let mut outputs = Operands::new();
+    add_outputs(call, &mut outputs);
+    outputs
 }
 
 /// Fails unless `call` is whole and consistent, and belongs on a channel of `members`.
@@ -84,8 +93,11 @@ pub(crate) fn validate(call: &Call, gemm: Option<&Gemm>, members: &[u32]) -> Res
             return refuse("a product goes before a sum, and has scales if it is of fp8".into());
         }
     }
-    let (inputs, outputs) = (inputs(call, gemm), outputs(call));
-    for Operand { name, buffer, dtype, elements } in inputs.iter().chain(&outputs).flatten() {
+    let mut operands = Operands::new();
+    add_inputs(call, gemm, &mut operands);
+    let input_count = operands.len();
+    add_outputs(call, &mut operands);
+    for Operand { name, buffer, dtype, elements } in &operands {
         let (has, needs) = (buffer.len(), dtype.bytes(*elements));
         if has != needs || needs > isize::MAX as usize {
             return refuse(format!(
@@ -96,9 +108,8 @@ pub(crate) fn validate(call: &Call, gemm: Option<&Gemm>, members: &[u32]) -> Res
             return refuse(format!("the {name} is a null pointer"));
         }
     }
-    for (index, output) in outputs.iter().flatten().enumerate() {
-        let mut others = inputs.iter().flatten().chain(outputs.iter().flatten().take(index));
-        if let Some(other) = others.find(|other| other.buffer.overlaps(output.buffer)) {
+    for (index, output) in operands.iter().enumerate().skip(input_count) {
+        if let Some(other) = operands[..index].iter().find(|it| it.buffer.overlaps(output.buffer)) {
             let (first, second) = (output.name, other.name);
             return refuse(format!("the {first} overlaps the {second}; give it its own memory"));
         }

@@ -14,29 +14,43 @@ const MAX_ELEMENTS: i64 = i64::MAX / 8;
 pub struct Shape {
     dims: [i64; MAX_DIMS],
     len: usize,
+    /// -1 while a dimension is not known.
+    elements: i64,
 }
 
 impl Shape {
     /// Checks `dims`. None at all make a scalar.
-    #[inline]
+    #[inline(always)]
     pub fn new(dims: &[i64]) -> Result<Self> {
+        let (mut least, mut elements, mut largest_product) = (0, 1_i64, 1_i64);
+        for &dim in dims {
+            least = least.min(dim);
+            elements = elements.wrapping_mul(dim);
+            largest_product = largest_product.saturating_mul(dim.max(1));
+        }
+        if dims.len() > MAX_DIMS || least < -1 || largest_product > MAX_ELEMENTS {
+            return Err(Self::refusal(dims));
+        }
+        Ok(Self {
+            dims: std::array::from_fn(|axis| dims.get(axis).copied().unwrap_or(0)),
+            len: dims.len(),
+            elements: if least < 0 { -1 } else { elements },
+        })
+    }
+
+    /// Apart, so that `new` is small enough to inline: every call describes all its tensors.
+    #[cold]
+    fn refusal(dims: &[i64]) -> Error {
         let len = dims.len();
-        if len > MAX_DIMS {
-            return Err(Error::invalid(format!(
-                "a tensor has {len} dimensions; reshape it to {MAX_DIMS} or fewer"
-            )));
-        }
-        if dims.iter().any(|&dim| dim < -1) {
-            return Err(Error::invalid(format!(
+        Error::invalid(if len > MAX_DIMS {
+            format!("a tensor has {len} dimensions; reshape it to {MAX_DIMS} or fewer")
+        } else if dims.iter().any(|&dim| dim < -1) {
+            format!(
                 "shape {dims:?} has a negative dimension; use 0 or more, or -1 for one not yet known"
-            )));
-        }
-        if dims.iter().fold(1_i64, |count, &dim| count.saturating_mul(dim.max(1))) > MAX_ELEMENTS {
-            return Err(Error::invalid(format!(
-                "shape {dims:?} is too large; keep a tensor below 2^60 elements"
-            )));
-        }
-        Ok(Self { dims: std::array::from_fn(|axis| dims.get(axis).copied().unwrap_or(0)), len })
+            )
+        } else {
+            format!("shape {dims:?} is too large; keep a tensor below 2^60 elements")
+        })
     }
 
     /// The dimensions.
@@ -72,35 +86,39 @@ pub struct TensorDesc {
 
 impl TensorDesc {
     /// Checks an `nvinfer1::DataType` and dimensions.
-    #[inline]
+    #[inline(always)]
     pub fn new(type_code: i32, dims: &[i64]) -> Result<Self> {
-        let dtype = DataType::from_code(type_code).ok_or_else(|| {
-            let name = match type_code {
-                4 => "bool".into(),
-                5 => "uint8".into(),
-                9 => "int4".into(),
-                11 => "e8m0".into(),
-                code => format!("number {code}"),
-            };
-            Error::invalid(format!(
-                "type {name} is not supported; cast the tensor to fp32, fp16, bf16, int8, int32 or \
-                 int64"
-            ))
-        })?;
+        let dtype = DataType::from_code(type_code).ok_or_else(|| unsupported(type_code))?;
         Ok(Self { dtype, shape: Shape::new(dims)? })
     }
 
     /// The bytes that the tensor takes. Fails while a dimension is not known.
     #[inline]
     pub fn bytes(&self) -> Result<usize> {
-        if self.shape.dims().contains(&-1) {
-            let shape = self.shape;
-            return Err(Error::invalid(format!(
-                "shape {shape:?} is not fully known; set every dimension before running"
-            )));
-        }
-        Ok(self.dtype.bytes(elements(self.shape.dims())))
+        let elements = usize::try_from(self.shape.elements).map_err(|_| unknown(self.shape))?;
+        Ok(self.dtype.bytes(elements))
     }
+}
+
+#[cold]
+fn unsupported(type_code: i32) -> Error {
+    let name = match type_code {
+        4 => "bool".into(),
+        5 => "uint8".into(),
+        9 => "int4".into(),
+        11 => "e8m0".into(),
+        code => format!("number {code}"),
+    };
+    Error::invalid(format!(
+        "type {name} is not supported; cast the tensor to fp32, fp16, bf16, int8, int32 or int64"
+    ))
+}
+
+#[cold]
+fn unknown(shape: Shape) -> Error {
+    Error::invalid(format!(
+        "shape {shape:?} is not fully known; set every dimension before running"
+    ))
 }
 
 impl fmt::Display for TensorDesc {

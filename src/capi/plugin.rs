@@ -3,12 +3,12 @@
 use std::ffi::{c_char, c_void};
 
 use mdtrt_comm::{Result, Stream};
-use mdtrt_plugins::{Phase, Plugin, TensorDesc};
+use mdtrt_plugins::{Phase, Plugin};
 
 use super::{Out, Status, create, required, status};
 use crate::bridge::CField;
 use crate::guard;
-use crate::raw::{self, Tensors};
+use crate::raw::{self, Tensors, Unchecked};
 
 /// `mdtrt_tensor`.
 #[repr(C)]
@@ -20,8 +20,8 @@ struct CTensor {
 }
 
 impl CTensor {
-    fn describe(&self) -> Result<TensorDesc> {
-        TensorDesc::new(self.type_code, raw::dims(&self.dims, self.dim_count)?)
+    fn desc(&self) -> Unchecked<'_> {
+        Unchecked { type_code: self.type_code, dim_count: self.dim_count, dims: &self.dims }
     }
 }
 
@@ -89,7 +89,7 @@ unsafe extern "C" fn mdtrt_plugin_describe_outputs(
         let plugin = required(plugin, "plugin")?;
         // SAFETY: as the header requires of the caller.
         let inputs = unsafe { raw::array(inputs, input_count, "inputs") }?;
-        let inputs = inputs.iter().map(CTensor::describe).collect::<Result<Vec<_>>>()?;
+        let inputs = inputs.iter().map(|it| it.desc().check()).collect::<Result<Vec<_>>>()?;
         let descs = plugin.describe_outputs(&inputs)?;
         raw::check_output_count(raw::length(outputs, output_count, "outputs")?, descs.len())?;
         for (index, desc) in descs.iter().enumerate() {
@@ -118,14 +118,17 @@ unsafe extern "C" fn mdtrt_plugin_enqueue(
 ) -> Status {
     status(|| {
         let plugin = required(plugin, "plugin")?;
-        let pair = |tensor: &CTensor| (tensor.describe(), tensor.data);
         let (mut read, mut written) = (Tensors::new(), Tensors::new());
         // SAFETY: as the header requires of the caller.
         let stream = unsafe {
             let inputs = raw::array(inputs, input_count, "inputs")?;
             let outputs = raw::array(outputs, output_count, "outputs")?;
-            raw::collect_tensors(&mut read, "input", inputs.iter().map(pair))?;
-            raw::collect_tensors(&mut written, "output", outputs.iter().map(pair))?;
+            raw::collect_tensors(&mut read, "input", inputs.iter().map(|it| (it.desc(), it.data)))?;
+            raw::collect_tensors(
+                &mut written,
+                "output",
+                outputs.iter().map(|it| (it.desc(), it.data)),
+            )?;
             Stream::new(stream)
         };
         plugin.enqueue(&read, &written, stream)

@@ -30,7 +30,7 @@ pub(super) unsafe fn launch(
         let covered = plan.grid.blocks * plan.grid.block_warps * plan.span_lines * LINE_BYTES;
         let variant = if !is_aligned(tensors | params.row_bytes) || scale % 4 != 0 {
             Variant::Unaligned
-        } else if params.row_bytes == covered.into() && call.group.ranks().is_sorted() {
+        } else if params.row_bytes == covered.into() && call.group.is_ascending() {
             Variant::Fixed
         } else {
             Variant::Aligned
@@ -75,15 +75,19 @@ pub(super) unsafe fn copy(
     unsafe { module.launch(Kernel::Copy(params), grid, stream) }
 }
 
-/// A route with no other member, for a call of `dtype`. Transports add their links to it.
+/// A route with no other member, for a call of `dtype`.
 pub(super) fn local_route(dtype: DataType, plan: &Plan) -> Route {
     Route {
         members: 1,
         depth: plan.depth,
         first_slots: 1,
-        poison: u32::from_ne_bytes([dtype.poison_byte(); 4]),
+        poison: poison_word(dtype),
         ..Route::default()
     }
+}
+
+pub(super) fn poison_word(dtype: DataType) -> u32 {
+    u32::from_ne_bytes([dtype.poison_byte(); 4])
 }
 
 /// Where the pieces of one of `call`'s tensors lie. Unless it `is_whole`, there is just one.

@@ -31,16 +31,18 @@ macro_rules! driver {
 use driver;
 
 fn status(function: &str, code: CUresult) -> Result<()> {
-    if code == CUresult::CUDA_SUCCESS {
-        return Ok(());
-    }
+    if code == CUresult::CUDA_SUCCESS { Ok(()) } else { Err(failure(function, code)) }
+}
+
+#[cold]
+fn failure(function: &str, code: CUresult) -> Error {
     let mut text = c"no description".as_ptr();
     // SAFETY: the driver writes a pointer to a static string, or null.
     let text = unsafe {
         let _ = sys::cuGetErrorString(code, &mut text);
         if text.is_null() { c"" } else { CStr::from_ptr(text) }
     };
-    Err(Error::environment(format!("{function} failed: {} ({code:?})", text.to_string_lossy())))
+    Error::environment(format!("{function} failed: {} ({code:?})", text.to_string_lossy()))
 }
 
 /// Opens the driver once. cudarc panics on a missing library or symbol, so this comes first.

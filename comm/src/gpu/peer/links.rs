@@ -13,11 +13,11 @@ use mdtrt_kernels::{
 use super::header;
 use crate::gpu::cuda::{Device, HostPage, Mapping, Module, PrivateStream};
 use crate::gpu::gemm::WORKSPACE_BYTES;
-use crate::gpu::launch::{copy, local_route};
+use crate::gpu::launch::{copy, poison_word};
 use crate::gpu::plan::{Fabric, Plan, Planner};
 use crate::gpu::{Gpu, agree, shares_contexts, shares_gpus};
 use crate::rendezvous::Mesh;
-use crate::{Call, ChannelKey, Error, Result, Settings};
+use crate::{Call, ChannelKey, Error, Group, Result, Settings};
 
 const WORD: usize = size_of::<u32>();
 const MEMBERS: usize = SLOTS as usize;
@@ -50,6 +50,8 @@ pub(in crate::gpu) struct Links {
     /// Every member's buffer, by index, mapped for this member's GPU.
     buffers: Vec<Mapping>,
     index: usize,
+    /// [`Self::slots`] of the members in ascending order, by the logarithm of the depth.
+    usual_slots: [OnceLock<Route>; SLOTS.ilog2() as usize],
 }
 
 impl Links {
@@ -115,6 +117,7 @@ impl Links {
                 workspace,
                 buffers,
                 index,
+                usual_slots: Default::default(),
             };
             links.send_trials().map(|()| links)
         });
@@ -176,9 +179,25 @@ impl Links {
     }
 
     pub(super) fn route(&self, call: &Call, plan: &Plan) -> Route {
+        let slots = || self.slots(call.group, plan.depth);
+        let slots = match call.group.is_ascending() {
+            true => self.usual_slots[plan.depth.ilog2() as usize].get_or_init(slots),
+            false => &slots(),
+        };
+        let header = header::pack(call);
+        Route {
+            header,
+            signature: header::signature(&header),
+            labels_first: (plan.rounds > 1).into(),
+            poison: poison_word(call.dtype),
+            ..*slots
+        }
+    }
+
+    /// The part of a route that depends only on the group's order and the depth.
+    fn slots(&self, group: &Group, depth: u32) -> Route {
         let own = self.buffers[self.index].address();
         let mailboxes_at = mailboxes_at(&self.planner) as u64;
-        let header = header::pack(call);
         let places = self.planner.max_depth();
         let mut route = Route {
             mailboxes: own + mailboxes_at,
@@ -187,18 +206,16 @@ impl Links {
             counters: own + COUNTERS_AT as u64,
             status: self.status.address(),
             timeout_ns: self.timeout.as_nanos().try_into().unwrap_or(u64::MAX),
-            header,
-            signature: header::signature(&header),
             members: self.planner.members,
             member_shift: places.ilog2(),
-            labels_first: (plan.rounds > 1).into(),
-            ..local_route(call.dtype, plan)
+            depth,
+            ..Route::default()
         };
 
         // Places follow member indices, not positions, so that members who disagree on the order
         // still find each other's labels.
         let (mut slot, mut taken) = (0, 0u32);
-        for (position, member) in call.group.member_indices().enumerate() {
+        for (position, member) in group.member_indices().enumerate() {
             let buffer = self.buffers[member].address();
             route.complaint_out[member] =
                 buffer + (COMPLAINTS_AT + self.index * COMPLAINT_BYTES) as u64;
@@ -206,7 +223,7 @@ impl Links {
             if member == self.index {
                 route.position = position as u32;
             }
-            for nth in 0..plan.depth {
+            for nth in 0..depth {
                 let my_place = self.index as u32 * places + nth;
                 route.line_out[slot] = buffer + mailboxes_at + u64::from(my_place * LINE_BYTES);
                 route.label_out[slot] = buffer + mailboxes_at + u64::from(my_place * LABEL_BYTES);
