@@ -168,18 +168,23 @@ impl Transport for NcclTransport {
         // buffer, and each user of either ends before the next begins.
         self.watched(call, stream, |on, is_captured| unsafe {
             let (multiplier, workspace) = (Multiplier::of(&on.module)?, on.scheduler.staging.start);
+            // Loading cuBLASLt or its kernels can outlast the notice that an abort gives.
+            self.monitor.health.check()?;
+            let multiply = |gemm: &Gemm, call: &Call| {
+                multiplier.queue(gemm, call, workspace, stream).and(self.monitor.health.check())
+            };
             let rank = call.group.members()[on.scheduler.index];
             let window = lock(&on.window).open(on, rank, is_captured)?;
             let fitting = WINDOW_BYTES / call.dtype.bytes(call.inner);
             let Some(window) = window.filter(|_| fitting > 0) else {
-                multiplier.queue(gemm, call, workspace, stream)?;
+                multiply(gemm, call)?;
                 return self.queue(on, call, stream);
             };
             (0..call.outer).step_by(fitting).try_for_each(|first| {
                 let (gemm, piece) = gemm.rows(call, first..call.outer.min(first + fitting));
                 let bytes = piece.piece_bytes();
                 let piece = Call { input: Buffer::new(window as *const _, bytes), ..piece };
-                multiplier.queue(&gemm, &piece, workspace, stream)?;
+                multiply(&gemm, &piece)?;
                 let sum = Reduction { dtype: call.dtype, op: ReduceOp::Sum };
                 on.queue(
                     Step::AllReduce(Transfer { from: window, to: window, bytes }, sum),
