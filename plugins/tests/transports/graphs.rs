@@ -116,10 +116,12 @@ fn rebinding_fails_graphs_but_not_contexts(transport: Transport) {
     });
 }
 
-tests!(a_program_that_only_replays_sees_a_timeout_in_the_log: peer);
+tests!(a_program_that_only_replays_sees_a_timeout_in_the_log: peer, nccl);
 fn a_program_that_only_replays_sees_a_timeout_in_the_log(transport: Transport) {
     let log = Log::start();
-    let phrases = ["rank 0, call 5", "AllReduceRmsNorm", "tag 4321", "for rank 1"];
+    // NCCL's replays keep the number that the call had when it was captured.
+    let call = if transport == Transport::Peer { "rank 0, call 5" } else { "rank 0, call 1" };
+    let phrases = [call, "AllReduceRmsNorm", "tag 4321", "for rank 1"];
     let is_logged = || log.count(Level::Error, &phrases) > 0;
     let mut job = Job::new(transport, 2);
     job.settings.timeout = Duration::from_millis(700);

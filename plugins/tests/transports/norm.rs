@@ -1,9 +1,10 @@
 //! The fused all-reduce, residual and norm.
 
+use std::collections::HashMap;
 use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
 
 use mdtrt_comm::Collective::AllReduceRmsNorm;
-use mdtrt_comm::DataType::{self, Bf16, Fp4, Fp8, Fp32};
+use mdtrt_comm::DataType::{self, Bf16, Fp4, Fp8, Fp16, Fp32};
 
 use crate::case::{Case, Norm, desc};
 use crate::collectives::{ALGORITHMS, each_split, sample};
@@ -12,6 +13,7 @@ use crate::numbers::{FLOATS, compare_bits, encode, mix, pick};
 use crate::rank::{Outputs, Rank};
 use crate::reference::verify_quantised;
 
+const BATCHES: [usize; 8] = [1, 4, 8, 16, 32, 64, 128, 256];
 const HIDDEN: [usize; 10] = [0, 1, 64, 100, 576, 2880, 4097, 8192, 32768, 70_000];
 
 fn table(transport: Transport, group: &[u32]) -> Vec<Case> {
@@ -86,7 +88,7 @@ fn a_rows_bits_depend_on_nothing_else(transport: Transport) {
         [(ROW, 1, false), (ROW, 1, true), (3, 3, true), (0, 6 + batch / hidden, false)]
     };
     Job::new(transport, 3).run(|rank| {
-        let mut firsts = std::collections::HashMap::new();
+        let mut firsts = HashMap::new();
         each_algorithm(rank, |rank| {
             rank.meet(&[0, 1, 2]);
             for (dtype, hidden) in [Fp32, Bf16]
@@ -111,6 +113,33 @@ fn a_rows_bits_depend_on_nothing_else(transport: Transport) {
             }
         });
     });
+}
+
+tests!(the_kernels_for_one_group_size_give_the_general_kernels_bits: peer);
+fn the_kernels_for_one_group_size_give_the_general_kernels_bits(transport: Transport) {
+    for size in [2, 4, 8] {
+        Job::new(transport, size).run(|rank| {
+            let (group, mut firsts) = (rank.everyone(), HashMap::new());
+            each_algorithm(rank, |rank| {
+                rank.meet(&group);
+                // Steps get deeper as the batch outgrows the grid, so doubling it finds each depth.
+                for (dtype, rows) in
+                    [Fp16, Bf16].into_iter().flat_map(|it| BATCHES.map(|rows| (it, rows)))
+                {
+                    // Unaligned tensors get the general kernels: on no rank, on one, and on all.
+                    for is_skewed in [false, rank.rank == 1, true] {
+                        let norm = Norm { has_bias: true, same_residual: true, ..Norm::default() };
+                        let case = Case::new(AllReduceRmsNorm, dtype, &[rows, 4096], &group);
+                        let case = Case { is_skewed, norm, ..case };
+                        if let Some(outputs) = rank.check(&case) {
+                            let first = firsts.entry((dtype, rows)).or_insert(outputs.clone());
+                            rank.report(&case, compare_bits("y", dtype, (&outputs[0], &first[0])));
+                        }
+                    }
+                }
+            });
+        });
+    }
 }
 
 /// Quantises, with a scale of 0.5, one row where y is `weights` and one where it is their negation.
