@@ -81,12 +81,7 @@ impl Multiplier {
 
     fn problem(&self, gemm: &Gemm, call: &Call) -> Result<Problem> {
         let is_fp8 = gemm.dtype == DataType::Fp8;
-        if let (true, (major, minor)) = (is_fp8 && self.capability < (8, 9), self.capability) {
-            return Err(Error::environment(format!(
-                "an FP8 product needs a GPU of sm_89 or later, and this is sm_{major}{minor}; give \
-                 a and w in fp16 or bf16"
-            )));
-        }
+        check_capability(gemm.dtype, self.capability)?;
         for scale in gemm.scales.into_iter().flatten() {
             alignment("a scale", scale, size_of::<f32>())?;
         }
@@ -124,6 +119,16 @@ impl Multiplier {
     }
 }
 
+fn check_capability(factors: DataType, (major, minor): (i32, i32)) -> Result<()> {
+    if factors != DataType::Fp8 || (major, minor) >= (8, 9) {
+        return Ok(());
+    }
+    Err(Error::environment(format!(
+        "an FP8 product needs a GPU of sm_89 or later, and this is sm_{major}{minor}; give a and w \
+         in fp16 or bf16"
+    )))
+}
+
 /// The buffer's alignment, as far as cuBLASLt cares. It must be at least `needs` bytes.
 fn alignment(name: &str, buffer: Buffer, needs: usize) -> Result<u32> {
     let has = address(buffer);
@@ -133,4 +138,19 @@ fn alignment(name: &str, buffer: Buffer, needs: usize) -> Result<u32> {
     Err(Error::invalid(format!(
         "cuBLASLt cannot use {name} at {has:#x}; put it at a multiple of {needs} bytes"
     )))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_fp8_is_refused_and_only_before_sm_89() {
+        let error = check_capability(DataType::Fp8, (8, 6)).unwrap_err().to_string();
+        assert!(error.contains("sm_89 or later, and this is sm_86"), "{error}");
+        check_capability(DataType::Bf16, (8, 0)).unwrap();
+        for capability in [(8, 9), (9, 0), (12, 0)] {
+            check_capability(DataType::Fp8, capability).unwrap();
+        }
+    }
 }
