@@ -77,6 +77,17 @@ def test_the_code_for_the_oldest_gpus():
 
 
 @needs()
+@pytest.mark.skipif(not shutil.which("compute-sanitizer"), reason="needs compute-sanitizer")
+@pytest.mark.parametrize("test", ["collectives::ranks_as_processes", "norm::quantising"])
+def test_memcheck(test):
+    checker = "compute-sanitizer --report-api-errors no --target-processes all --error-exitcode 1"
+    runner = f"target.'cfg(unix)'.runner='{checker}'"
+    command = ["cargo", "test", "--config", runner, "--release", "--locked", "-p", "mdtrt-plugins"]
+    log = show(*command, "--test", "transports", test)
+    assert "ERROR SUMMARY: 0 errors" in log
+
+
+@needs()
 @pytest.mark.parametrize("suite", ["test-cpp", "test-python"])
 def test_suites_with_their_gpu_tests(suite):
     print(make(suite).stdout)

@@ -3,7 +3,9 @@
 //!
 //! It assumes that accesses are relaxed at system scope, which `tests/ptx` checks; that a warp
 //! stores nothing before the loads that its branches depend on; and that a member's kernels run one
-//! after another. It leaves out arithmetic, fault reports and the guard against concurrent calls.
+//! after another. It leaves out arithmetic, fault reports, the guard against concurrent calls,
+//! `labels_first`, which only delays reads, and the roll call, which is an empty call with the
+//! signature of the next.
 
 mod call;
 mod group;
