@@ -274,6 +274,8 @@ pub struct Call<'a> {
     pub output: Buffer<'a>,
     /// Present for `AllReduceRmsNorm` and for nothing else.
     pub norm: Option<Norm<'a>>,
+    /// Whether a product replaces the input. Set for [`Channel::run_gemm`](crate::Channel::run_gemm).
+    pub has_product: bool,
 }
 
 impl<'a> Call<'a> {
@@ -292,10 +294,16 @@ impl<'a> Call<'a> {
         self.dtype.bytes(self.piece_elements())
     }
 
+    pub(crate) fn fusion(&self) -> Fusion {
+        let has_bias = self.norm.as_ref().is_some_and(|norm| norm.bias.is_some());
+        Fusion { has_product: self.has_product, has_bias }
+    }
+
     /// What all members must agree on.
     pub fn header(&self) -> Header {
         Header {
             collective: self.collective,
+            fusion: self.fusion(),
             dtype: self.dtype,
             ranks: self.group.ranks().to_vec(),
             tag: self.tag,
@@ -305,11 +313,21 @@ impl<'a> Call<'a> {
     }
 }
 
+/// The work around a collective that changes what members send.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Fusion {
+    /// As in [`Call`]. On a shared GPU, a product adds a step.
+    pub has_product: bool,
+    /// Whether the norm has a bias. In two-shot, each member adds it to its share for all.
+    pub has_bias: bool,
+}
+
 /// What all members of a call must agree on. The fields are those of [`Call`].
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[allow(missing_docs)]
 pub struct Header {
     pub collective: Collective,
+    pub fusion: Fusion,
     pub dtype: DataType,
     pub ranks: Vec<u32>,
     pub tag: u32,
@@ -319,7 +337,12 @@ pub struct Header {
 
 impl fmt::Display for Header {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let Self { collective, dtype, ranks, tag, outer, inner } = self;
-        write!(f, "{collective} of {outer} x {inner} {dtype} (group {ranks:?}, tag {tag})")
+        let Self { collective, fusion, dtype, ranks, tag, outer, inner } = self;
+        let gemm = if fusion.has_product { "Gemm" } else { "" };
+        let bias = if fusion.has_bias { ", with a bias" } else { "" };
+        write!(
+            f,
+            "{gemm}{collective} of {outer} x {inner} {dtype} (group {ranks:?}, tag {tag}{bias})"
+        )
     }
 }

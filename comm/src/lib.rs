@@ -23,7 +23,7 @@ mod world;
 
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
-pub use call::{Call, Collective, Group, Header, Norm, Quant};
+pub use call::{Call, Collective, Fusion, Group, Header, Norm, Quant};
 pub use channel::{Channel, ChannelKey};
 pub use error::{Error, ErrorKind, Result};
 pub use gemm::Gemm;

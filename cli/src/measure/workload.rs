@@ -2,7 +2,7 @@
 
 use anyhow::{Result, bail};
 use half::{bf16, f16};
-use mdtrt_comm::{Collective, DataType, Header, ReduceOp};
+use mdtrt_comm::{Collective, DataType, Fusion, Header, ReduceOp};
 use mdtrt_plugins::{CHAR, FLOAT32, INT32, Phase, Plugin, RawField, TensorDesc, operation};
 
 /// With values from -8 to 8, every partial sum of this many ranks and a residual is exact in bf16.
@@ -86,7 +86,15 @@ impl Workload {
         let Self { collective, dtype, .. } = *self;
         let inner = if self.has_rows() { self.hidden } else { piece };
         let (outer, ranks) = ((piece / inner) as u64, (0..self.ranks as u32).collect());
-        Header { collective, dtype, ranks, tag: 0, outer, inner: inner as u64 }
+        Header {
+            collective,
+            fusion: Fusion::default(),
+            dtype,
+            ranks,
+            tag: 0,
+            outer,
+            inner: inner as u64,
+        }
     }
 
     /// A context of the plugin in the thread's current world.

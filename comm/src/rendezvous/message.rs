@@ -126,12 +126,13 @@ mod tests {
     use proptest::test_runner::RngSeed;
 
     use super::*;
-    use crate::{Collective, DataType};
+    use crate::{Collective, DataType, Fusion};
 
     fn messages() -> impl Strategy<Value = Message> {
         let header = |(ranks, tag, outer, inner)| {
             let (collective, dtype) = (Collective::Broadcast(tag), DataType::Bf16);
-            Message::Data(Header { collective, dtype, ranks, tag, outer, inner })
+            let fusion = Fusion::default();
+            Message::Data(Header { collective, fusion, dtype, ranks, tag, outer, inner })
         };
         prop_oneof![
             any::<Nonce>().prop_map(Message::Challenge),

@@ -180,6 +180,7 @@ impl Signature for RmsNorm {
                 weight_offset: self.weight_offset,
                 quant,
             }),
+            has_product: false,
         }
     }
 }

@@ -94,6 +94,7 @@ impl Signature for Plain {
             input: inputs[0].data,
             output: outputs[0].data,
             norm: None,
+            has_product: false,
         }
     }
 }

@@ -5,9 +5,9 @@ use std::time::{Duration, Instant};
 
 use mdtrt_comm::Collective::{AllReduce, Broadcast};
 use mdtrt_comm::DataType::{Bf16, Fp8};
-use mdtrt_comm::{DataType, ErrorKind, Header, ReduceOp, Stream};
+use mdtrt_comm::{DataType, ErrorKind, Fusion, Header, ReduceOp, Stream};
 
-use crate::case::Case;
+use crate::case::{Case, Norm};
 use crate::channels::{LIMIT, assert_fails};
 use crate::cuda::without_default_stream;
 use crate::gemm::Product;
@@ -19,7 +19,9 @@ fn header(case: &Case) -> String {
     let (outer, inner) =
         if let [rows, row] = case.dims[..] { (rows, row) } else { (1, case.dims[0]) };
     let (&Case { collective, dtype, tag, .. }, ranks) = (case, case.group.clone());
-    Header { collective, dtype, ranks, tag, outer: outer as u64, inner: inner as u64 }.to_string()
+    let fusion = Fusion { has_product: false, has_bias: case.norm.has_bias };
+    Header { collective, fusion, dtype, ranks, tag, outer: outer as u64, inner: inner as u64 }
+        .to_string()
 }
 
 tests!(any_disagreement_shows_both_sides_to_every_rank: host, peer);
@@ -28,6 +30,8 @@ fn any_disagreement_shows_both_sides_to_every_rank(transport: Transport) {
     let (small, large) = (Case::sum(100, ALL), Case::sum(100_000, ALL));
     let rooted = |root| Case { collective: Broadcast(root), ..large.clone() };
     let next = Case { tag: 9, ..small.clone() };
+    let norm = Case::norm(2, 8192, ALL);
+    let biased = Case { norm: Norm { has_bias: true, ..norm.norm }, ..norm.clone() };
     // What ranks 0 and 2 call, and what rank 1 does. `next` follows, or what `next` displaced.
     let table = [
         (rooted(0), large.clone()),
@@ -41,6 +45,7 @@ fn any_disagreement_shows_both_sides_to_every_rank(transport: Transport) {
         (small.clone(), Case::sum(101, ALL)),
         (large.clone(), Case::sum(0, ALL)),
         (Case::norm(2, 64, ALL), Case::norm(3, 64, ALL)),
+        (norm, biased),
         // Other algorithms and grids.
         (small.clone(), large.clone()),
         (large.clone(), small.clone()),

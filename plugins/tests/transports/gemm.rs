@@ -314,3 +314,15 @@ fn ranks_that_disagree_on_the_batch_get_an_error(transport: Transport) {
         rank.verify_poisoned(&staged).unwrap();
     });
 }
+
+tests!(a_product_on_one_rank_alone_is_an_error: host, peer);
+fn a_product_on_one_rank_alone_is_an_error(transport: Transport) {
+    Job::new(transport, 2).in_processes().run(|rank| {
+        let product = Product::new(true, (Bf16, Bf16), [7, 32, 48], &[0, 1]);
+        let (mut plugin, staged) =
+            if rank.rank == 0 { product.stage(rank) } else { rank.prepare(&product.case) };
+        let status = staged.enqueue(&mut plugin, rank.stream()).and(rank.finish());
+        assert_fails(status, &[" GemmAllReduceRmsNorm of 7 x 48", " AllReduceRmsNorm of 7 x 48"]);
+        rank.verify_poisoned(&staged).unwrap();
+    });
+}

@@ -1,7 +1,7 @@
 //! Remembers recent calls by ticket, so that a failure can name the one that it stopped.
 
 use crate::failure::Fault;
-use crate::{Call, Collective, DataType, Error, Header};
+use crate::{Call, Collective, DataType, Error, Fusion, Header};
 
 /// The calls of each kind that are remembered. CUDA lets fewer wait in a stream.
 const DEPTH: usize = 2048;
@@ -20,6 +20,7 @@ struct Entry {
     ticket: u32,
     number: u64,
     collective: Collective,
+    fusion: Fusion,
     dtype: DataType,
     order: usize,
     tag: u32,
@@ -45,17 +46,18 @@ impl Ledger {
             self.orders.push(group.ranks().to_vec());
         }
         let (number, outer, inner) = (self.counts.iter().sum(), outer as u64, inner as u64);
+        let fusion = call.fusion();
         self.entries[ticket as usize % (2 * DEPTH)] =
-            Some(Entry { ticket, number, collective, dtype, order, tag, outer, inner });
+            Some(Entry { ticket, number, collective, fusion, dtype, order, tag, outer, inner });
         ticket
     }
 
     /// The error of `rank` in the call with this ticket, unless that is forgotten.
     pub fn describe(&self, ticket: u32, rank: u32, fault: &Fault) -> Option<Error> {
         let entry = self.entries[ticket as usize % (2 * DEPTH)].filter(|e| e.ticket == ticket)?;
-        let Entry { number, collective, dtype, order, tag, outer, inner, .. } = entry;
+        let Entry { number, collective, fusion, dtype, order, tag, outer, inner, .. } = entry;
         let ranks = self.orders[order].clone();
-        let header = Header { collective, dtype, ranks, tag, outer, inner };
+        let header = Header { collective, fusion, dtype, ranks, tag, outer, inner };
         let error = fault.describe(rank, number, &header);
         let note = if ticket.is_multiple_of(2) {
             " (in a graph, whose replays are not counted)"

@@ -2,7 +2,7 @@
 
 use mdtrt_kernels::HEADER_WORDS;
 
-use crate::{Call, Collective, DataType, Header, ReduceOp};
+use crate::{Call, Collective, DataType, Fusion, Header, ReduceOp};
 
 pub(super) type Words = [u32; HEADER_WORDS as usize];
 
@@ -12,7 +12,9 @@ pub(super) fn pack(call: &Call) -> Words {
     let root = call.collective.root().unwrap_or(0);
     let number = Collective::all(op, root).iter().position(|&it| it == call.collective);
     let number = number.expect("`Collective::all` lists every collective");
-    let kind = u32::from_le_bytes([number as u8, op as u8, call.dtype as u8, 0]);
+    let Fusion { has_product, has_bias } = call.fusion();
+    let fusion = u8::from(has_product) | u8::from(has_bias) << 1;
+    let kind = u32::from_le_bytes([number as u8, op as u8, call.dtype as u8, fusion]);
     let order = call.group.member_indices().fold(0, |order, index| order << 4 | index as u32);
     let halves = |size: usize| [size as u32, (size as u64 >> 32) as u32];
     let ([outer_low, outer_high], [inner_low, inner_high]) =
@@ -23,12 +25,13 @@ pub(super) fn pack(call: &Call) -> Words {
 /// `members` are the channel's ranks, ascending.
 pub(super) fn unpack(words: Words, members: &[u32]) -> Option<Header> {
     let [kind, root, order, tag, outer_low, outer_high, inner_low, inner_high] = words;
-    let [number, op, dtype, _] = kind.to_le_bytes();
+    let [number, op, dtype, fusion] = kind.to_le_bytes();
     let rank_at = |place: usize| members.get((order >> (4 * place) & 0xf) as usize).copied();
     let whole = |low: u32, high: u32| u64::from(high) << 32 | u64::from(low);
     Some(Header {
         collective: *Collective::all(*ReduceOp::ALL.get(op as usize)?, root)
             .get(number as usize)?,
+        fusion: Fusion { has_product: fusion & 1 != 0, has_bias: fusion & 2 != 0 },
         dtype: DataType::from_code(dtype.into())?,
         ranks: (0..members.len()).rev().map(rank_at).collect::<Option<_>>()?,
         tag,
@@ -51,21 +54,37 @@ mod tests {
     use std::collections::HashSet;
 
     use super::*;
-    use crate::{Buffer, Group};
+    use crate::{Buffer, Group, Norm, Quant};
 
     #[test]
     fn headers_survive_packing_and_each_has_its_own_signature() {
         let orders = [vec![9, 2, 4], vec![2, 9, 4], vec![7, 6, 5, 4, 3, 2, 1, 9]];
         // SAFETY: an empty buffer may be null.
         let empty = unsafe { Buffer::new(std::ptr::null(), 0) };
+        let biased = Norm {
+            residual: empty,
+            new_residual: empty,
+            weight: empty,
+            weight_type: DataType::Fp32,
+            bias: Some(empty),
+            epsilon: 0.0,
+            weight_offset: 0.0,
+            quant: Quant::None,
+        };
+        let variations = [
+            (0, 0, 0, false, None),
+            (1, 0, 0, false, None),
+            (0, 1, 1 << 33, false, None),
+            (0, 1 << 33, 1, false, None),
+            (0, 0, 0, true, None),
+            (0, 0, 0, false, Some(biased)),
+        ];
         let mut signatures = HashSet::new();
         for group in orders.map(|ranks| Group::new(ranks).unwrap()) {
             for collective in Collective::all(ReduceOp::Max, 9) {
                 for dtype in DataType::ALL {
-                    for (tag, outer, inner) in
-                        [(0, 0, 0), (1, 0, 0), (0, 1, 1 << 33), (0, 1 << 33, 1)]
-                    {
-                        let (group, input, output, norm) = (&group, empty, empty, None);
+                    for (tag, outer, inner, has_product, norm) in variations {
+                        let (group, input, output) = (&group, empty, empty);
                         let call = Call {
                             collective,
                             dtype,
@@ -76,6 +95,7 @@ mod tests {
                             input,
                             output,
                             norm,
+                            has_product,
                         };
                         assert_eq!(unpack(pack(&call), group.members()), Some(call.header()));
                         assert!(signatures.insert(signature(&pack(&call))), "{}", call.header());

@@ -22,7 +22,18 @@ impl Monitor {
         let input = unsafe { Buffer::new(std::ptr::null(), 0) };
         let (collective, dtype, output, norm) =
             (Collective::AllGather, DataType::Fp16, input, None);
-        let call = Call { collective, dtype, group, tag, outer: 0, inner: 1, input, output, norm };
+        let call = Call {
+            collective,
+            dtype,
+            group,
+            tag,
+            outer: 0,
+            inner: 1,
+            input,
+            output,
+            norm,
+            has_product: false,
+        };
         let mut given = 0;
         self.queue(&call, is_captured, |ticket| {
             given = ticket;

@@ -48,7 +48,18 @@ impl Case {
         let [input, output] = [&from, &to]
             .map(|at| unsafe { Buffer::new(at.start as *const _, (at.end - at.start) as usize) });
         let (dtype, norm) = (DataType::Int32, None);
-        let call = Call { collective, dtype, group, tag: 0, outer, inner, input, output, norm };
+        let call = Call {
+            collective,
+            dtype,
+            group,
+            tag: 0,
+            outer,
+            inner,
+            input,
+            output,
+            norm,
+            has_product: false,
+        };
         let mut steps = VecDeque::new();
         let scheduler = Scheduler { index, members: group.size(), staging: STAGING };
         let mut sink = |step| {

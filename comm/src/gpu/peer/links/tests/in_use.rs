@@ -26,6 +26,7 @@ fn fault_of_an_empty_call(links: &Links, stream: &PrivateStream) -> u32 {
         input: empty,
         output: empty,
         norm: None,
+        has_product: false,
     };
     // SAFETY: the call has no data, and the links outlive the kernel.
     stream.complete(|stream| unsafe { queue(links, &call, u32::MAX, stream) }).unwrap();
