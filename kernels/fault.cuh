@@ -73,6 +73,7 @@ MDTRT_INLINE Wait inspect(const Route& route, Wait wait, uint32_t missing, uint3
 __device__ __noinline__ void report(const Route& route, Fault fault) {
   constexpr uint32_t kVectors = HEADER_WORDS / 2;
   constexpr uint64_t kPatienceNs = 1'000'000'000;
+  constexpr uint32_t kNaps = 1000;
   const uint32_t code = fault & low_bits(kMemberShift), blamed = fault >> kMemberShift;
   if (lane_id() != 0) return;
 
@@ -98,6 +99,9 @@ __device__ __noinline__ void report(const Route& route, Fault fault) {
   for (uint32_t i = 0; i < HEADER_WORDS; ++i) {
     system_store(route.status + offsetof(Status, mine) + 4 * i, route.header[i]);
   }
+  // Warp 0 counts the call, and can start some microseconds after the warp that fails. No later
+  // call is counted while this one runs.
+  for (uint32_t naps = 0; naps < kNaps; ++naps) __nanosleep(1000);
   for (uint32_t at = 0; at < sizeof(uint64_t); at += 4) {
     system_store(route.status + offsetof(Status, call) + at,
                  system_load(route.counters + offsetof(Counters, calls) + at));
