@@ -100,7 +100,8 @@ __device__ __noinline__ void report(const Route& route, Fault fault) {
     system_store(route.status + offsetof(Status, mine) + 4 * i, route.header[i]);
   }
   // Warp 0 counts the call, and can start some microseconds after the warp that fails. No later
-  // call is counted while this one runs.
+  // call is counted while this one runs. Unrolled, the naps would bloat every kernel.
+#pragma unroll 1
   for (uint32_t naps = 0; naps < kNaps; ++naps) __nanosleep(1000);
   for (uint32_t at = 0; at < sizeof(uint64_t); at += 4) {
     system_store(route.status + offsetof(Status, call) + at,
