@@ -279,6 +279,20 @@ pub struct Call<'a> {
 }
 
 impl<'a> Call<'a> {
+    /// A call with tag 0 and nothing fused.
+    #[inline]
+    pub fn plain(
+        collective: Collective,
+        dtype: DataType,
+        group: &'a Group,
+        [outer, inner]: [usize; 2],
+        input: Buffer<'a>,
+        output: Buffer<'a>,
+    ) -> Self {
+        let (tag, norm, has_product) = (0, None, false);
+        Self { collective, dtype, group, tag, outer, inner, input, output, norm, has_product }
+    }
+
     /// The output that holds the sum, if there is one, in the input's type.
     pub(crate) fn sum(&self) -> Buffer<'a> {
         self.norm.map_or(self.output, |norm| norm.new_residual)

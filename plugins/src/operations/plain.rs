@@ -84,17 +84,8 @@ impl Signature for Plain {
         let dims = inputs[0].desc.shape.dims();
         let (before, after) = dims.split_at(self.axis_in(dims).unwrap_or(0));
         let pieces = if self.collective.splits_input() { group.size() } else { 1 };
-        Call {
-            collective: self.collective,
-            dtype: inputs[0].desc.dtype,
-            group,
-            tag,
-            outer: elements(before),
-            inner: elements(after) / pieces,
-            input: inputs[0].data,
-            output: outputs[0].data,
-            norm: None,
-            has_product: false,
-        }
+        let piece = [elements(before), elements(after) / pieces];
+        let (dtype, input, output) = (inputs[0].desc.dtype, inputs[0].data, outputs[0].data);
+        Call { tag, ..Call::plain(self.collective, dtype, group, piece, input, output) }
     }
 }

@@ -90,18 +90,7 @@ impl Tensor {
 pub fn sum_call<'a>(group: &'a Group, input: &'a Tensor, output: &'a Tensor) -> Call<'a> {
     let (input, output, dtype) = (input.buffer(), output.buffer(), DataType::Fp32);
     let inner = input.len() / 4;
-    Call {
-        collective: SUM,
-        dtype,
-        group,
-        tag: 0,
-        outer: 1,
-        inner,
-        input,
-        output,
-        norm: None,
-        has_product: false,
-    }
+    Call::plain(SUM, dtype, group, [1, inner], input, output)
 }
 
 /// Sums `count` copies of `value` over `ranks`. A failed call must leave nothing but NaN.

@@ -20,19 +20,9 @@ impl Monitor {
         let group = &Group::new(self.members.clone()).unwrap();
         // SAFETY: an empty buffer may be null.
         let input = unsafe { Buffer::new(std::ptr::null(), 0) };
-        let (collective, dtype, output, norm) =
-            (Collective::AllGather, DataType::Fp16, input, None);
         let call = Call {
-            collective,
-            dtype,
-            group,
             tag,
-            outer: 0,
-            inner: 1,
-            input,
-            output,
-            norm,
-            has_product: false,
+            ..Call::plain(Collective::AllGather, DataType::Fp16, group, [0, 1], input, input)
         };
         let mut given = 0;
         self.queue(&call, is_captured, |ticket| {

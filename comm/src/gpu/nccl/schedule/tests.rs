@@ -47,19 +47,7 @@ impl Case {
         // SAFETY: the scheduler reads only addresses and lengths.
         let [input, output] = [&from, &to]
             .map(|at| unsafe { Buffer::new(at.start as *const _, (at.end - at.start) as usize) });
-        let (dtype, norm) = (DataType::Int32, None);
-        let call = Call {
-            collective,
-            dtype,
-            group,
-            tag: 0,
-            outer,
-            inner,
-            input,
-            output,
-            norm,
-            has_product: false,
-        };
+        let call = Call::plain(collective, DataType::Int32, group, [outer, inner], input, output);
         let mut steps = VecDeque::new();
         let scheduler = Scheduler { index, members: group.size(), staging: STAGING };
         let mut sink = |step| {

@@ -69,18 +69,7 @@ fn take_part(rank: u32, venue: &str) {
     assert_eq!(count(&["share rank"]), usize::from(rank == 0 && gpu_count() < RANKS));
     assert_eq!(world.transport(), Some("nccl"));
     let (collective, dtype) = (Collective::AllReduce(ReduceOp::Sum), DataType::Int32);
-    let call = Call {
-        collective,
-        dtype,
-        group,
-        tag: 0,
-        outer: 1,
-        inner: 1,
-        input,
-        output,
-        norm: None,
-        has_product: false,
-    };
+    let call = Call::plain(collective, dtype, group, [1, 1], input, output);
     channel.run(&call, Stream::DEFAULT).unwrap();
     // SAFETY: both sides hold one integer. The copy waits for the default stream.
     unsafe { sys::cuMemcpyDtoH_v2((&raw mut value).cast(), address + 4, 4) }.result().unwrap();

@@ -16,18 +16,8 @@ use crate::*;
 fn fault_of_an_empty_call(links: &Links, stream: &PrivateStream) -> u32 {
     // SAFETY: an empty buffer is never read or written.
     let empty = unsafe { Buffer::new(std::ptr::null(), 0) };
-    let call = Call {
-        collective: Collective::AllReduce(ReduceOp::Sum),
-        dtype: DataType::Fp32,
-        group: &Group::new(vec![0, 1]).unwrap(),
-        tag: 0,
-        outer: 1,
-        inner: 0,
-        input: empty,
-        output: empty,
-        norm: None,
-        has_product: false,
-    };
+    let (sum, group) = (Collective::AllReduce(ReduceOp::Sum), Group::new(vec![0, 1]).unwrap());
+    let call = Call::plain(sum, DataType::Fp32, &group, [1, 0], empty, empty);
     // SAFETY: the call has no data, and the links outlive the kernel.
     stream.complete(|stream| unsafe { queue(links, &call, u32::MAX, stream) }).unwrap();
     links.status.words().0[offset_of!(Status, fault) / WORD].load(Ordering::Acquire)

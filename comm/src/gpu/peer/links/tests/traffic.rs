@@ -64,18 +64,7 @@ fn sent_bytes(
         quant: Quant::None,
     });
     let group = &Group::new(mesh.members().to_vec()).unwrap();
-    let call = Call {
-        collective,
-        dtype,
-        group,
-        tag: 0,
-        outer,
-        inner,
-        input,
-        output,
-        norm,
-        has_product: false,
-    };
+    let call = Call { norm, ..Call::plain(collective, dtype, group, shape, input, output) };
     // SAFETY: the tensors are apart and large enough, and the links outlive the kernel.
     stream.complete(|stream| unsafe { queue(&links, &call, u32::MAX, stream) }).unwrap();
 
