@@ -191,16 +191,14 @@ impl fmt::Display for Product {
     }
 }
 
-fn table(transport: Transport, group: &[u32]) -> Vec<Product> {
+fn table(group: &[u32]) -> Vec<Product> {
     let mut products = Vec::new();
     for (row, types) in TYPES.into_iter().enumerate() {
         let odd = if types.0 == Fp8 { [5, 0, 48] } else { [5, row % 2 * 33, 101] };
         let sizes = [0, 1, 7, 128, 4096].map(|rows| [rows, 32, 48]).into_iter().chain([odd]);
-        for (column, mkh) in sizes.enumerate() {
-            // NCCL's ranks take turns on one GPU, so there the two plugins do too.
-            let is_due = |&it: &usize| transport != Transport::Nccl || (row + column + it) % 2 == 0;
-            for is_norm in (0..2).filter(is_due) {
-                let mut product = Product::new(is_norm == 1, types, mkh, group);
+        for mkh in sizes {
+            for is_norm in [false, true] {
+                let mut product = Product::new(is_norm, types, mkh, group);
                 product.case.seed = products.len() as u64;
                 product.case.norm.has_bias = mix(group.len() as u64, product.case.seed) & 1 == 1;
                 products.push(product);
@@ -214,7 +212,7 @@ tests!(every_type_and_batch_matches_fp64: host, peer, nccl);
 fn every_type_and_batch_matches_fp64(transport: Transport) {
     let check = |rank: &mut Rank, group: &[u32]| {
         rank.meet(group);
-        for product in table(transport, group) {
+        for product in table(group) {
             if transport != Transport::Host {
                 product.check(rank, true);
             }

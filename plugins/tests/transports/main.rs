@@ -27,5 +27,6 @@ mod processes;
 mod refusals;
 mod resources;
 mod soak;
+mod stalls;
 mod streams;
 mod worlds;

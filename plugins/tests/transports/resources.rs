@@ -14,8 +14,26 @@ use crate::job::{Job, Transport, tests};
 use crate::meeting::venues;
 use crate::process::{as_copy, pass, role};
 
+/// Whether this process has an NCCL communicator, open or closed, that is not freed yet.
+fn is_keeping() -> bool {
+    let name = |task: fs::DirEntry| fs::read_to_string(task.path().join("comm")).ok();
+    let mut names = fs::read_dir("/proc/self/task").unwrap().flatten().filter_map(name);
+    names.any(|name| name == "mdtrt-nccl\n")
+}
+
+fn wait_until_nccl_has_freed() {
+    let start = Instant::now();
+    while is_keeping() {
+        assert!(start.elapsed() < 2 * LIMIT, "a communicator is never freed");
+        thread::sleep(Duration::from_millis(10));
+    }
+}
+
 /// Descriptors, threads, bytes of heap, and bytes of GPU memory.
 fn usage(transport: Transport) -> [usize; 4] {
+    if transport == Transport::Nccl {
+        wait_until_nccl_has_freed();
+    }
     let count = |folder| fs::read_dir(format!("/proc/self/{folder}")).unwrap().count();
     let gpu = (transport != Transport::Host).then(|| {
         cuda::enter(0);
@@ -69,6 +87,18 @@ fn two_hundred_cycles_leak_nothing(transport: Transport) {
     alone(|| assert_no_leak(transport, 200, cycle));
 }
 
+tests!(two_hundred_communicators_leak_nothing: nccl);
+fn two_hundred_communicators_leak_nothing(transport: Transport) {
+    let product = Product::new(false, (Bf16, Bf16), [8, 32, 48], &[0, 1]);
+    Job::new(transport, 2).run(|rank| {
+        assert_no_leak(transport, 200, |_| {
+            rank.meet(&product.case.group);
+            product.check(rank, false);
+            rank.renew();
+        });
+    });
+}
+
 tests!(memory_is_bounded_and_does_not_grow_with_layers: peer);
 fn memory_is_bounded_and_does_not_grow_with_layers(transport: Transport) {
     Job::new(transport, 2).run(|rank| {
@@ -111,11 +141,6 @@ tests!(a_process_exits_cleanly_while_and_after_nccl_frees: nccl);
 fn a_process_exits_cleanly_while_and_after_nccl_frees(transport: Transport) {
     /// When the library starts to free a communicator that is closed.
     const LINGER: Duration = Duration::from_secs(3);
-    let is_keeping = || {
-        let name = |task: fs::DirEntry| fs::read_to_string(task.path().join("comm")).ok();
-        let mut names = fs::read_dir("/proc/self/task").unwrap().flatten().filter_map(name);
-        names.any(|name| name == "mdtrt-nccl\n")
-    };
     Job::new(transport, 4).run(|rank| {
         let group = rank.everyone();
         rank.meet(&group);
@@ -123,13 +148,11 @@ fn a_process_exits_cleanly_while_and_after_nccl_frees(transport: Transport) {
         // The driver lets go of a graph's resources on a thread of its own.
         thread::sleep(Duration::from_millis(200));
         rank.renew();
-        let start = Instant::now();
         thread::sleep(LINGER * 5 / 6);
         assert!(is_keeping(), "a process that exits at once would have waited for NCCL");
         thread::sleep(LINGER / 6 + Duration::from_millis(30) * rank.rank.pow(2));
-        while rank.rank == 3 && is_keeping() {
-            assert!(start.elapsed() < LIMIT, "the communicator is never freed");
-            thread::sleep(Duration::from_millis(10));
+        if rank.rank == 3 {
+            wait_until_nccl_has_freed();
         }
         pass();
     });

@@ -67,3 +67,28 @@ impl Ledger {
         Some(Error::new(error.kind(), format!("{error}{note}")))
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::{Buffer, Group};
+
+    #[test]
+    fn calls_keep_their_names_when_tickets_wrap() {
+        // SAFETY: an empty buffer may be null.
+        let (empty, group) = (unsafe { Buffer::new(std::ptr::null(), 0) }, Group::new(vec![0]));
+        let group = &group.unwrap();
+        let call = Call::plain(Collective::AllGather, DataType::Fp16, group, [0, 1], empty, empty);
+        let start = (1 << 29) - 2;
+        let mut ledger = Ledger { counts: [start; 2], ..Ledger::default() };
+        let tickets =
+            Vec::from_iter((1..=8).map(|tag| ledger.enter(&Call { tag, ..call }, tag % 2 == 0)));
+        assert_eq!(tickets[3..5], [1 << 30, 1]);
+        for (tag, ticket) in (1..).zip(tickets) {
+            let error = ledger.describe(ticket, 0, &Fault::InUse).unwrap().to_string();
+            let phrases = [format!("call {},", 2 * start + tag), format!("tag {tag})")];
+            assert!(phrases.iter().all(|phrase| error.contains(phrase)), "{error}");
+            assert_eq!(error.contains("in a graph"), tag % 2 == 0, "{error}");
+        }
+    }
+}

@@ -3,6 +3,7 @@
 pub(super) mod cut;
 mod in_use;
 mod traffic;
+mod wrap;
 
 use std::io::Write;
 use std::process::Command;

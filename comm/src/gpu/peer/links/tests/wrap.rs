@@ -1,0 +1,61 @@
+//! Tags have one bit, so the number of calls is the only counter that can be near its end.
+
+use std::mem::offset_of;
+use std::sync::atomic::Ordering;
+
+use mdtrt_kernels::{Counters, FAULT_MISMATCH, Status};
+
+use super::{each_process, join, new_links, settings};
+use crate::gpu::cuda::{Mapping, PrivateStream};
+use crate::gpu::peer::links::{COUNTERS_AT, Links, WORD};
+use crate::gpu::peer::queue;
+use crate::*;
+
+const CALLS: u32 = 8;
+
+/// Sums `count` copies of `value`.
+fn sum(links: &Links, count: usize, value: u32) -> Vec<u32> {
+    let (bytes, stream) = (count * WORD, PrivateStream::new().unwrap());
+    let device = links.module.context().device().unwrap();
+    let (memory, _) = Mapping::allocate(device, 2 * bytes).unwrap();
+    stream.set(&memory, 0, 2 * count, value).unwrap();
+    // SAFETY: the ranges are mapped until the call has ended.
+    let [input, output] =
+        [0, bytes].map(|at| unsafe { Buffer::new(memory.range(at, bytes) as *const _, bytes) });
+    let (sum, group) = (Collective::AllReduce(ReduceOp::Sum), Group::new(vec![0, 1]).unwrap());
+    let call = Call::plain(sum, DataType::Int32, &group, [1, count], input, output);
+    // SAFETY: the tensors are apart and large enough, and the links outlive the kernel.
+    stream.complete(|stream| unsafe { queue(links, &call, u32::MAX, stream) }).unwrap();
+    let mut words = vec![0; count];
+    stream.read(&memory, bytes, &mut words).unwrap();
+    words
+}
+
+#[test]
+fn sums_and_call_numbers_are_right_across_wrap_around() {
+    each_process(2, |rank, venue| {
+        let mut mesh = join(rank, 2, venue);
+        let settings = Settings { oneshot_bytes: Some(4096), ..settings() };
+        for end in [u32::MAX.into(), u64::MAX] {
+            let (links, stream) = (new_links(&mut mesh, &settings), PrivateStream::new().unwrap());
+            let (start, at) =
+                (end - u64::from(CALLS / 2), COUNTERS_AT + offset_of!(Counters, calls));
+            let own = &links.buffers[links.index];
+            stream.set(own, at, 1, start as u32).unwrap();
+            stream.set(own, at + WORD, 1, (start >> 32) as u32).unwrap();
+            for call in 1..=CALLS {
+                let count = [100, 100_000, 3000][call as usize % 3];
+                let sums = sum(&links, count, call << (8 * rank));
+                assert!(sums.iter().all(|&sum| sum == call * 0x101), "call {call} after {start}");
+            }
+
+            sum(&links, 1 + rank as usize, 0);
+            let status = links.status.words();
+            let word = |at: usize| status.0[at / WORD].load(Ordering::Acquire);
+            assert_eq!(word(offset_of!(Status, fault)), FAULT_MISMATCH);
+            let [low, high] = [0, WORD].map(|at| u64::from(word(offset_of!(Status, call) + at)));
+            assert_eq!(high << 32 | low, start.wrapping_add(u64::from(CALLS) + 1));
+            mesh.all_gather(&()).unwrap();
+        }
+    });
+}
