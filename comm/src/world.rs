@@ -267,4 +267,15 @@ mod tests {
         assert_eq!(of(MemoryKind::Gpu)[0].1, env!("CARGO_PKG_VERSION"));
         assert_ne!(of(MemoryKind::Gpu), of(MemoryKind::Host));
     }
+
+    #[test]
+    fn a_channel_that_meets_just_as_its_world_is_rebound_is_not_handed_out() {
+        let config = WorldConfig { memory: MemoryKind::Host, ..WorldConfig::default() };
+        let world = World::with_settings(config, Settings::default()).unwrap();
+        // What a rebinding does to the binding that a meeting holds.
+        world.binding().unwrap().health.retire();
+        let key = ChannelKey { world_size: 1, rank: 0, members: vec![0], channel: 0, context: 0 };
+        let error = world.channel(&key, Stream::DEFAULT).err().expect("an error");
+        assert!(error.to_string().contains("rebound"), "{error}");
+    }
 }

@@ -84,3 +84,9 @@ fn several_machines_need_an_address_and_a_secret() {
         check(&WorldConfig::default(), &format!("{SPREAD} {env}"), (4, None), expected);
     }
 }
+
+#[test]
+fn a_printed_configuration_leaves_out_the_secret() {
+    let config = WorldConfig { secret: Some("sesame".into()), ..WorldConfig::default() };
+    assert!(!format!("{config:?}").contains("sesame"));
+}

@@ -1,11 +1,15 @@
 //! What the public interface cannot show: the mesh's services, and whom a door admits.
 
+mod endings;
+
 use std::io::{Read, Write, pipe};
 use std::os::fd::AsFd;
 use std::os::unix::net::UnixStream;
 use std::sync::{Arc, mpsc};
 use std::thread;
+use std::time::Instant;
 
+use rustix::io::{FdFlags, fcntl_getfd};
 use rustix::net::SocketAddrAny;
 use rustix::process::Uid;
 
@@ -19,6 +23,12 @@ const LIMIT: Duration = Duration::from_secs(20);
 
 fn local_venue() -> Venue {
     Venue::local(format!("{:?}", random().unwrap()), None)
+}
+
+fn directory() -> (Directory, Endpoint) {
+    let directory = Directory::host("127.0.0.1:0", "secret").unwrap();
+    let endpoint = Endpoint::parse(&directory.address().to_string()).unwrap();
+    (directory, endpoint)
 }
 
 fn invited<T>(rank: u32, size: u32, version: &str, attend: impl FnOnce(&Invitation) -> T) -> T {
@@ -45,10 +55,29 @@ fn each_rank<T: Send>(size: u32, work: impl Fn(u32) -> T + Sync) -> Vec<T> {
     })
 }
 
+#[track_caller]
+fn assert_fails<T>(result: Result<T>, phrase: &str) {
+    let error = result.err().expect("an error").to_string();
+    assert!(error.contains(phrase), "{error}");
+}
+
+/// Reads until the other end has left.
+fn departure(mut link: Link) -> Departure {
+    loop {
+        assert!(wait([link.interest()].into_iter(), LIMIT).has(&link), "the link stays open");
+        if let Err(how) = link.receive() {
+            return how;
+        }
+    }
+}
+
+fn is_closed_on_exec(descriptor: impl AsFd) -> bool {
+    fcntl_getfd(descriptor).unwrap().contains(FdFlags::CLOEXEC)
+}
+
 #[test]
 fn members_on_one_machine_share_values_and_descriptors_however_they_met() {
-    let directory = Directory::host("127.0.0.1:0", "secret").unwrap();
-    let endpoint = Endpoint::parse(&directory.address().to_string()).unwrap();
+    let (_directory, endpoint) = directory();
     for venue in [local_venue(), Venue::network(endpoint, "secret".into())] {
         each_rank(3, |rank| {
             let mut mesh = attend(&venue, rank, 3, "1").unwrap();
@@ -59,6 +88,7 @@ fn members_on_one_machine_share_values_and_descriptors_however_they_met() {
             let (mut reader, writer) = pipe().unwrap();
             let writers = mesh.share_descriptor(writer.as_fd()).unwrap();
             drop(writer);
+            assert!(writers.iter().flatten().all(is_closed_on_exec));
             for (index, writer) in writers.into_iter().enumerate() {
                 assert_eq!(writer.is_none(), index == mesh.index());
                 writer.map(|writer| rustix::io::write(writer, &[index as u8]).unwrap());
@@ -77,6 +107,27 @@ fn different_versions_are_shown_to_both_sides() {
         let error = error.unwrap().to_string();
         assert!(["version", "0.1", "0.2"].iter().all(|part| error.contains(part)), "{error}");
     }
+}
+
+#[test]
+fn a_disagreement_does_not_wait_for_the_remaining_members() {
+    let (venue, start) = (local_venue(), Instant::now());
+    each_rank(2, |rank| assert_fails(attend(&venue, rank, 3, &rank.to_string()), "version"));
+    assert!(start.elapsed() < LIMIT / 2);
+}
+
+#[test]
+fn a_rank_waits_for_its_earlier_door_to_close() {
+    let id = random().unwrap();
+    let earlier = socket::listen(&socket::local_address(&id, 0).unwrap()).unwrap();
+    let start = Instant::now();
+    thread::spawn(move || {
+        thread::sleep(TICK / 2);
+        drop(earlier);
+    });
+    let has_claimed = invited(0, 2, "1", |it| Meeting::new(it, id, "", None).is_ok());
+    // On a busy machine the door may outlast the second that it is given.
+    assert!(has_claimed || start.elapsed() >= Duration::from_secs(1));
 }
 
 #[test]
@@ -182,14 +233,16 @@ fn a_meeting_ignores_callers_of_another_and_refuses_a_rank_that_calls_twice() {
         }
         Some(progress)
     };
-    let error = invited(0, 3, "1", |invitation| {
+    let (outcome, [_, _, admitted, _]) = invited(0, 3, "1", |invitation| {
         let meeting = Meeting::new(invitation, id, "", None).unwrap();
         thread::scope(|scope| {
-            let _callers = scope.spawn(|| [(other, 2), (other, 2), (id, 1), (id, 1)].map(call));
-            meeting.hold(None).err().unwrap().to_string()
+            let callers = scope.spawn(|| [(other, 2), (other, 2), (id, 1), (id, 1)].map(call));
+            (meeting.hold(None), callers.join().unwrap())
         })
     });
-    assert!(error.contains("two processes claim rank 1"), "{error}");
+    assert_fails(outcome, "two processes claim rank 1");
+    let Some(Progress::Proven(link, _)) = admitted else { panic!("rank 1 was not admitted") };
+    assert!(matches!(departure(link), Departure::Failed(cause) if cause.contains("two processes")));
 }
 
 #[test]
@@ -220,6 +273,30 @@ fn a_flood_of_silent_callers_takes_a_bounded_number_of_descriptors() {
 }
 
 #[test]
+fn a_door_takes_only_part_of_a_flood_before_it_listens_to_its_callers() {
+    let (mut door, address) = open_door();
+    let callers: Vec<_> = (0..MAX_STRANGERS / 4).map(|_| socket::dial(&address).unwrap()).collect();
+    door.accept(&wait(door.interests(), LIMIT)).unwrap();
+    assert!((2..callers.len()).contains(&door.interests().count()));
+}
+
+/// `posix_spawn` runs no fork handlers.
+#[test]
+fn no_socket_passes_to_another_program() {
+    let (mut door, address) = open_door();
+    let caller = socket::dial(&address).unwrap().unwrap();
+    door.accept(&wait(door.interests(), LIMIT)).unwrap();
+    assert!(is_closed_on_exec(caller));
+    assert_eq!(door.interests().map(is_closed_on_exec).collect::<Vec<_>>(), [true; 2]);
+}
+
+#[test]
+fn a_directory_needs_a_secret_and_opens_only_the_interface_named() {
+    assert_fails(Directory::host("127.0.0.1:0", ""), "needs a secret");
+    assert!(directory().0.address().ip().is_loopback());
+}
+
+#[test]
 fn neither_side_talks_to_another_user() {
     let (mut door, address) = open_door();
     let other_user = Uid::from_raw(geteuid().as_raw() + 1);
@@ -238,4 +315,18 @@ fn neither_side_talks_to_another_user() {
     let _own = socket::dial(&address).unwrap().unwrap();
     door.accept(&wait(door.interests(), LIMIT)).unwrap();
     assert_eq!(door.interests().count(), 2);
+}
+
+#[test]
+fn two_users_who_share_the_secret_stay_on_tcp_where_no_descriptor_passes() {
+    let become_user = |user| rustix::thread::set_thread_uid(Uid::from_raw(user));
+    if each_rank(2, become_user).iter().any(|outcome| outcome.is_err()) {
+        return eprintln!("skipped: only root can become another user");
+    }
+    let (_directory, endpoint) = directory();
+    let venue = Venue::network(endpoint, "secret".into());
+    each_rank(2, |rank| {
+        become_user(rank).unwrap();
+        assert!(!attend(&venue, rank, 2, "1").unwrap().is_local());
+    });
 }
