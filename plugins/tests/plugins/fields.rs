@@ -59,6 +59,7 @@ fn bad_encodings_are_refused() {
     for (name, type_code, data, expected) in cases {
         assert_fails(norm_with(name, type_code, data), expected);
     }
+    assert_fails(norm_with("quant", 6, &[b'x'; 9999]), &format!("is \"{}\"...", "x".repeat(64)));
 }
 
 #[test]

@@ -88,6 +88,12 @@ fn a_state_is_found_once_wherever_a_read_ends() {
 }
 
 #[test]
+fn only_the_first_few_faults_of_a_file_are_kept() {
+    let file = plugin("AllGather world_size=2").state()[..30].repeat(100);
+    assert_eq!(scan(&file[..]).unwrap().faults.len(), 16);
+}
+
+#[test]
 fn an_embedded_copy_of_the_library_is_no_state() {
     let found = scan(fs::File::open(std::env::current_exe().unwrap()).unwrap()).unwrap();
     assert!(found.layers.is_empty() && found.faults.is_empty(), "{found:?}");

@@ -1,7 +1,8 @@
 //! Who gets into a group, and what the others are told.
 
-use std::io::{ErrorKind::WouldBlock, Read, Write};
+use std::io::{self, BufRead, BufReader, ErrorKind::WouldBlock, Read, Write};
 use std::net::{TcpListener, TcpStream};
+use std::process::Stdio;
 use std::sync::mpsc;
 use std::thread;
 use std::time::Duration;
@@ -10,6 +11,7 @@ use mdtrt_comm::*;
 
 use crate::channels::*;
 use crate::numbers::mix;
+use crate::process::{as_copy, copy};
 
 /// A job on one machine, and one that meets over TCP.
 pub fn venues() -> ([String; 2], Directory) {
@@ -106,6 +108,56 @@ fn stray_connections_are_dropped_and_do_not_delay_the_job() {
     for mut stray in strays {
         stray.set_read_timeout(Some(3 * LIMIT)).unwrap();
         assert_ne!(stray.read_to_end(&mut Vec::new()).map_err(|e| e.kind()), Err(WouldBlock));
+    }
+}
+
+#[test]
+fn strays_that_use_up_the_descriptors_do_not_delay_the_job() {
+    if as_copy(|_| {
+        let ([_, address], _directory) = venues();
+        println!("hosting at {address}");
+        io::stdin().read_line(&mut String::new()).unwrap();
+    }) {
+        return;
+    }
+    let mut command = copy(&["sh", "-c", r#"ulimit -n 24 && exec "$@""#, "-"], "host");
+    let mut host = command.stdin(Stdio::piped()).spawn().unwrap();
+    let mut lines = BufReader::new(host.stdout.take().unwrap()).lines().map(|line| line.unwrap());
+    let address =
+        lines.find_map(|line| Some(line.split_once("hosting at ")?.1.to_owned())).unwrap();
+    // Waiting for each to be dropped for its silence would take longer than a meeting may.
+    let _strays = [(); 120].map(|()| TcpStream::connect(&address).unwrap());
+    each_rank(2, |rank| take_part(&world_at(&address, rank, 2), rank, 2));
+    assert!(host.wait().unwrap().success());
+}
+
+#[test]
+fn a_directory_serves_one_job_after_another() {
+    let ([_, address], _directory) = venues();
+    for _ in 0..2 {
+        each_rank(2, |rank| take_part(&world_at(&address, rank, 2), rank, 2));
+    }
+}
+
+#[test]
+fn meetings_of_other_channels_and_groups_wait_side_by_side() {
+    let (venues, _directory) = venues();
+    // Rank 0's partner and channel.
+    let meetings = [(1, 0), (1, 1), (2, 0)];
+    for venue in venues {
+        let worlds = [0, 1, 2].map(|rank| world_at(&venue, rank, 3));
+        let attend = |rank: u32, (partner, channel): (u32, u32)| {
+            let key = ChannelKey { members: vec![0, partner], channel, ..key(rank, 3) };
+            let met = worlds[rank as usize].channel(&key, Stream::DEFAULT).unwrap();
+            assert_eq!(sum_many(&met, key.members, channel as f32, 1), Ok(2.0 * channel as f32));
+        };
+        thread::scope(|scope| {
+            for meeting in meetings {
+                scope.spawn(move || attend(0, meeting));
+                thread::sleep(Duration::from_millis(20));
+            }
+            meetings.into_iter().rev().for_each(|meeting| attend(meeting.0, meeting));
+        });
     }
 }
 

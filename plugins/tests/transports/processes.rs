@@ -175,8 +175,8 @@ fn a_plain_user_runs_a_job_but_cannot_join_another_users() {
     };
     if as_copy(|venue| {
         setuid(Uid::from_raw(65534)).unwrap();
-        let own = unique_name();
-        each_rank(2, |rank| take_part(&world_at(&own, rank, 2), rank, 2));
+        // The other user's job of this name is not in the way.
+        each_rank(2, |rank| take_part(&world_at(venue, rank, 2), rank, 2));
         refused(venue, 1);
     }) {
         return;

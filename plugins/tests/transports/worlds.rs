@@ -4,9 +4,11 @@ use std::sync::Barrier;
 use std::thread;
 use std::time::Duration;
 
+use log::Level;
 use mdtrt_comm::*;
 
 use crate::channels::*;
+use crate::logs::Log;
 
 #[test]
 fn replicas_can_be_rebound_to_other_parts_of_the_job() {
@@ -53,6 +55,19 @@ fn checking_does_not_wait_for_a_call_and_rebinding_ends_it() {
         });
     });
     each_rank(2, |rank| take_part(&world, rank, 2));
+}
+
+#[test]
+fn a_rank_that_rebinds_has_left_which_its_partner_logs_once() {
+    let (name, log) = (unique_name(), Log::start());
+    let worlds = [0, 1].map(|rank| world_at(&name, rank, 2));
+    let channels = each_rank(2, |rank| join(&worlds[rank as usize], rank, 2).unwrap());
+    worlds[1].rebind(config_at(&name, 1, 2)).unwrap();
+    for _ in 0..2 {
+        // The length tells this failure from other tests' in the log.
+        assert_fails(sum_many(&channels[0], vec![0, 1], 1.0, 4321), &["rank 1 has left"]);
+    }
+    assert_eq!(log.count(Level::Error, &["1 x 4321", "rank 1 has left"]), 1);
 }
 
 #[test]
