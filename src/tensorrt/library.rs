@@ -168,3 +168,25 @@ impl Display for Library {
         write!(f, "{product} {}.{}", self.version / 10000, self.version / 100 % 100)
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use std::cell::Cell;
+    use std::ptr::null_mut;
+
+    use super::*;
+
+    #[test]
+    fn the_logger_is_looked_for_only_while_tensorrt_calls_us() {
+        thread_local!(static LOOKS: Cell<u32> = const { Cell::new(0) });
+        extern "C" fn find_logger() -> *mut AnyLogger {
+            LOOKS.set(LOOKS.get() + 1);
+            null_mut()
+        }
+        let log = || log::logger().log(&log::Record::builder().level(Level::Info).build());
+        let library = Library { version: 0, registry: null_mut(), find_logger };
+        crate::logging::called_by(Some(library), log);
+        log();
+        assert_eq!(LOOKS.get(), 1);
+    }
+}

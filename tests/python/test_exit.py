@@ -42,6 +42,10 @@ static int open_files(void) {
 // This runs after the main thread's locals are gone, when CUDA and the logger may be too.
 static void at_exit(void) {
   if (open_files() != files_in_main) fputs("exit tore the world down", stderr);
+  // A static destructor may still call the library, and may fail.
+  if (mdtrt_world_set_current(NULL) != MDTRT_OK ||
+      mdtrt_world_rebind(NULL, NULL) != MDTRT_ERROR_INVALID || !mdtrt_last_error())
+    fputs("a call during exit went wrong", stderr);
 }
 
 static void* destroy(void* world) {
