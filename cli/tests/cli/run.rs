@@ -1,7 +1,7 @@
 use std::collections::HashSet;
 use std::ffi::OsStr;
 use std::fs::{self, File};
-use std::io::{BufRead, BufReader, Read};
+use std::io::{self, BufRead, BufReader, Read};
 use std::os::unix::ffi::OsStrExt;
 use std::process::Stdio;
 
@@ -55,6 +55,19 @@ fn no_line_is_lost_or_mixed_with_another() {
     }
     let longest = outcome.stdout.lines().map(str::len).max();
     assert_eq!(longest, Some("[rank 0] ".len() + (1 << 20)), "an endless line is held whole");
+}
+
+#[test]
+fn long_lines_do_not_mix_when_both_outputs_share_a_pipe() {
+    let script = "lines() { head -c 2000000 /dev/zero | tr '\\0' $1 | fold -w 200000; }
+                  lines o & lines e >&2; wait";
+    let (folder, (reader, writer)) = (Folder::new(), io::pipe().unwrap());
+    let stdout = writer.try_clone().unwrap();
+    let mut job = folder.run("-n 1", script).stdout(stdout).stderr(writer).spawn().unwrap();
+    let text = io::read_to_string(reader).unwrap();
+    assert!(job.wait().unwrap().success());
+    let whole = ["o", "e"].map(|letter| format!("[rank 0] {}", letter.repeat(200_000)));
+    assert_eq!(whole.map(|whole| text.lines().filter(|line| *line == whole).count()), [10; 2]);
 }
 
 #[test]

@@ -14,7 +14,10 @@ use crate::support::{Folder, Outcome, PROGRAM};
 const FAMILY: &str =
     "setsid sh -c \"trap '' TERM INT HUP; echo $PPID $$ \\$\\$; exec sleep 100\" &";
 
-/// A job whose two ranks have started [`FAMILY`].
+/// Says who is who as [`FAMILY`] does, and waits with no lasting child.
+const ALONE: &str = "echo $PPID $$ $$; for _ in $(seq 5000); do sleep 0.02; done";
+
+/// A job whose two ranks have said who is who.
 struct Job {
     front: Child,
     supervisor: Pid,
@@ -86,6 +89,14 @@ fn the_first_failure_sets_the_status_and_stops_the_rest() {
 }
 
 #[test]
+fn the_rest_have_a_second_to_print_their_own_errors() {
+    let (folder, start) = (Folder::new(), Instant::now());
+    let outcome = Outcome::of(&mut folder.run("-n 2", "test {rank} = 0 && exec sleep 100"));
+    outcome.assert_failed(1, "rank 1 failed first");
+    assert!(start.elapsed() >= Duration::from_secs(1));
+}
+
+#[test]
 fn a_killed_rank_is_named_with_its_signal() {
     let folder = Folder::new();
     for (number, name) in [(9, "SIGKILL"), (40, "real-time")] {
@@ -117,6 +128,56 @@ fn ctrl_c_reaches_each_rank() {
     let outcome = job.end();
     outcome.assert_failed(130, "the job was stopped by signal 2 (SIGINT)");
     assert_eq!(outcome.stderr.matches("caught").count(), 2);
+}
+
+#[test]
+fn ctrl_c_comes_once_despite_orphans_and_a_second_kills_at_once() {
+    let script =
+        "for _ in $(seq 50); do (sleep 100 &); done; trap 'echo caught >&2; : > {rank}' INT
+                  sleep 100 & echo $PPID $$ $!; until wait; do :; done";
+    let is_prompt = |_| {
+        let folder = Folder::new();
+        let (job, start) = (Job::start(folder.run("-n 2", script)), Instant::now());
+        killpg(job.front(), Signal::SIGINT).unwrap();
+        let is_early = || start.elapsed() < Duration::from_secs(3);
+        while is_early() && !["0", "1"].iter().all(|rank| folder.path(rank).exists()) {
+            sleep(Duration::from_millis(10));
+        }
+        killpg(job.front(), Signal::SIGINT).unwrap();
+        let stderr = job.end().stderr;
+        assert!(stderr.matches("caught").count() <= 2, "{stderr}");
+        is_early()
+    };
+    // The first alone kills after three seconds, which a busy machine may take anyway.
+    assert!((0..3).any(is_prompt));
+}
+
+/// A script's background job starts with Ctrl-C ignored.
+#[test]
+fn ranks_do_not_inherit_an_ignored_ctrl_c() {
+    let folder = Folder::new();
+    let mut command = folder.command("sh", "-c");
+    command.args([r#"trap '' INT; exec "$0" run -n 1 sh -c 'kill -INT $$'"#, PROGRAM]);
+    Outcome::of(&mut command).assert_failed(130, "killed by signal 2");
+}
+
+#[test]
+fn a_reader_that_is_stuck_does_not_keep_a_stopped_job_alive() {
+    let folder = Folder::new();
+    let script = format!("trap 'head -c 200000 /dev/zero; exit 0' USR1; {ALONE}");
+    for (signal, status) in [(Signal::SIGTERM, Some(128 + 15)), (Signal::SIGKILL, None)] {
+        let job = Job::start(folder.run("-n 2", &script));
+        for &rank in &job.ranks {
+            kill(rank, Signal::SIGUSR1).unwrap();
+        }
+        // Once they are reaped, only their output is left to wait for.
+        while job.ranks.iter().any(|&rank| kill(rank, None).is_ok()) {
+            assert!(job.started.elapsed() < Duration::from_secs(40), "the ranks are not reaped");
+            sleep(Duration::from_millis(10));
+        }
+        kill(job.front(), signal).unwrap();
+        assert_eq!(job.end().status, status);
+    }
 }
 
 #[test]
@@ -154,6 +215,19 @@ fn a_killed_launcher_leaves_nothing() {
     let job = Job::of(&folder, "trap '' TERM");
     kill(job.supervisor, Signal::SIGKILL).unwrap();
     job.end().assert_failed(1, "supervisor was killed by SIGKILL");
+}
+
+#[test]
+fn a_child_from_before_the_launchers_exec_is_no_part_of_the_job() {
+    let folder = Folder::new();
+    let script = r#"sleep 100 > /dev/null 2>&1 & echo $! > other; exec "$0" run -n 2 sh -c "$1""#;
+    let mut command = folder.command("sh", "-c");
+    command.args([script, PROGRAM, ALONE]);
+    let job = Job::start(command);
+    kill(job.supervisor, Signal::SIGKILL).unwrap();
+    job.end().assert_failed(1, "supervisor was killed");
+    let other = fs::read_to_string(folder.path("other")).unwrap().trim().parse().unwrap();
+    kill(Pid::from_raw(other), Signal::SIGKILL).expect("it was spared");
 }
 
 #[test]
