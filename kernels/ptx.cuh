@@ -85,6 +85,16 @@ MDTRT_INLINE void prefetch(uint64_t address) {
   asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
 }
 
+#if __CUDA_ARCH__ >= 900
+// One request for whole, aligned vectors. All lanes call this together, with the same range.
+MDTRT_INLINE void prefetch_range(uint64_t address, uint32_t bytes) {
+  asm volatile(
+      "{ .reg .pred p; elect.sync _|p, 0xffffffff;\n"
+      "@p cp.async.bulk.prefetch.L2.global [%0], %1; }" ::"l"(address),
+      "r"(bytes));
+}
+#endif
+
 MDTRT_INLINE uint64_t now_ns() {
   uint64_t time;
   asm volatile("mov.u64 %0, %%globaltimer;" : "=l"(time));

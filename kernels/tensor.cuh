@@ -69,11 +69,11 @@ class Span {
   static constexpr bool kAligned = kFit != Fit::kAnywhere;
 
   MDTRT_INLINE Span(uint64_t first_line, uint32_t most_lines, uint64_t tensor_bytes) {
-    const uint64_t start = first_line * LINE_BYTES;
-    const uint64_t rest = start < tensor_bytes ? tensor_bytes - start : 0;
+    start_ = first_line * LINE_BYTES;
+    const uint64_t rest = start_ < tensor_bytes ? tensor_bytes - start_ : 0;
     bytes_ = most_lines * LINE_BYTES;
     if (kFit != Fit::kOnSpans && rest < bytes_) bytes_ = static_cast<int32_t>(rest);
-    at_ = start + lane_id() * VECTOR_BYTES;
+    at_ = start_ + lane_id() * VECTOR_BYTES;
     left_ = bytes_ - static_cast<int32_t>(lane_id() * VECTOR_BYTES);
   }
 
@@ -121,14 +121,19 @@ class Span {
     }
   }
 
-  // Asks L2 for the whole span: SLOTS lines are one cache line for each lane.
+  // Asks L2 for the whole span. All lanes call this together.
   MDTRT_INLINE void prefetch_lines(uint64_t tensor) const {
+#if __CUDA_ARCH__ >= 900
+    if (kFit == Fit::kOnSpans) return prefetch_range(tensor + start_, bytes_);
+#endif
+    // SLOTS lines are one cache line for each lane.
     if (static_cast<int32_t>(lane_id() * kCacheLineBytes) < bytes_) {
       prefetch(tensor + at_ + lane_id() * (kCacheLineBytes - VECTOR_BYTES));
     }
   }
 
  private:
+  uint64_t start_;
   uint64_t at_;
   int32_t bytes_;
   int32_t left_;
