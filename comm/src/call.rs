@@ -274,7 +274,7 @@ pub struct Call<'a> {
     pub output: Buffer<'a>,
     /// Present for `AllReduceRmsNorm` and for nothing else.
     pub norm: Option<Norm<'a>>,
-    /// Whether a product replaces the input. Set for [`Channel::run_gemm`](crate::Channel::run_gemm).
+    /// Whether a product replaces the input. [`Channel::run_gemm`](crate::Channel::run_gemm) sets it.
     pub has_product: bool,
 }
 

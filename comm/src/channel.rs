@@ -100,7 +100,7 @@ impl Channel {
         validate(call, Some(gemm), &self.0.members)?;
         let is_first = call.group.ranks()[0] == self.0.rank;
         let gemm = Gemm { bias: gemm.bias.filter(|_| is_first), ..*gemm };
-        let call = &Call { input: call.sum(), ..*call };
+        let call = &Call { input: call.sum(), has_product: true, ..*call };
         self.run_or_poison(call, stream, |transport| match call.piece_bytes() {
             0 => transport.run(call, stream),
             // The others may be waiting already.

@@ -173,7 +173,7 @@ impl Signature for Product {
             *outputs.get(1).unwrap_or(&outputs[0]);
         let (rows, row) = shape.dims().split_at(shape.dims().len() - 1);
         let call = self.collective.call(group, tag, &self.unpack(inputs).of_collective(x), outputs);
-        Call { outer: elements(rows), inner: elements(row), has_product: true, ..call }
+        Call { outer: elements(rows), inner: elements(row), ..call }
     }
 
     fn gemm<'a>(&self, inputs: &[Tensor<'a>]) -> Option<Gemm<'a>> {
