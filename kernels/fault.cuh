@@ -68,14 +68,27 @@ MDTRT_INLINE Wait inspect(const Route& route, Wait wait, uint32_t missing, uint3
   return wait;
 }
 
-// Run by the one warp that claimed the fault. Members swap their headers here, so that an error
-// can show both sides while a call that goes well sends only a hash.
+constexpr uint64_t kPatienceNs = 1'000'000'000;
+
+// The report may come from another stream's kernel. If this one ended first, the host could find
+// poisoned outputs and no fault.
+MDTRT_INLINE void wait_until_host_knows(const Route& route) {
+  const uint64_t since = now_ns();
+  while (system_load(route.status + offsetof(Status, fault)) == 0 &&
+         system_load(route.status + offsetof(Status, departed)) != HOST_FAILED &&
+         now_ns() - since < kPatienceNs) {
+    __nanosleep(100'000);
+  }
+}
+
+// Run by every warp that failed; the one that claimed the fault writes. Members swap their headers
+// here, so that an error can show both sides while a call that goes well sends only a hash.
 __device__ __noinline__ void report(const Route& route, Fault fault) {
   constexpr uint32_t kVectors = HEADER_WORDS / 2;
-  constexpr uint64_t kPatienceNs = 1'000'000'000;
   constexpr uint32_t kNaps = 1000;
   const uint32_t code = fault & low_bits(kMemberShift), blamed = fault >> kMemberShift;
   if (lane_id() != 0) return;
+  if (fault == kFaultElsewhere) return wait_until_host_knows(route);
 
   for (uint32_t member = 0; member < route.members; ++member) {
     for (uint32_t i = 0; i < kVectors; ++i) {
@@ -100,7 +113,7 @@ __device__ __noinline__ void report(const Route& route, Fault fault) {
     system_store(route.status + offsetof(Status, mine) + 4 * i, route.header[i]);
   }
   // Warp 0 counts the call, and can start some microseconds after the warp that fails. No later
-  // call is counted while this one runs. Unrolled, the naps would bloat every kernel.
+  // call of this stream is counted meanwhile. Unrolled, the naps would bloat every kernel.
 #pragma unroll 1
   for (uint32_t naps = 0; naps < kNaps; ++naps) __nanosleep(1000);
   for (uint32_t at = 0; at < sizeof(uint64_t); at += 4) {

@@ -52,7 +52,7 @@ class Link {
     if (is_alone()) return;
     saved_tags(lane_id()) = line_tags_;
     if (lane_id() < SLOTS) saved_tags(LANES + place_) = label_tags_;
-    if (failed() && fault_ != kFaultElsewhere) report(route_, fault_);
+    if (failed()) report(route_, fault_);
   }
 
   // Starts a step: pushes the remote ones among `slots`. Slot i holds the same as slot i %

@@ -85,6 +85,9 @@ pub const FAULT_IN_USE: u32 = 4;
 /// [`Status::fault`]: the channel was [`REVOKED`].
 pub const FAULT_REVOKED: u32 = 5;
 
+/// [`Status::departed`] once the group has failed on the host, which then needs no report.
+pub const HOST_FAILED: u32 = 0xffff_ffff;
+
 /// A channel's words in its own GPU's memory. No other member touches them.
 #[repr(C)]
 pub struct Counters {

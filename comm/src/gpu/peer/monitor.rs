@@ -7,7 +7,7 @@ use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
 use mdtrt_kernels::{
-    FAULT_IN_USE, FAULT_LEFT, FAULT_MISMATCH, FAULT_REVOKED, FAULT_TIMEOUT, Status,
+    FAULT_IN_USE, FAULT_LEFT, FAULT_MISMATCH, FAULT_REVOKED, FAULT_TIMEOUT, HOST_FAILED, Status,
 };
 
 use super::{Links, header};
@@ -108,7 +108,7 @@ impl Observer for Monitor {
         let _ = self.check();
         // After a failure on the host, this member hears of no one, and no one sends to it.
         if self.health.check().is_err() {
-            self.word(offset_of!(Status, departed)).store(u32::MAX, Ordering::Release);
+            self.word(offset_of!(Status, departed)).store(HOST_FAILED, Ordering::Release);
         }
     }
 }

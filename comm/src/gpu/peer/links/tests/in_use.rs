@@ -1,11 +1,12 @@
-//! A warp takes its line tags and its label tags apart, so a second call can get just one of them.
-//! No test can time that race, but one can leave its state behind.
+//! Races between two calls on one channel. No test can time them, but one can leave their state
+//! behind.
 
 use std::mem::offset_of;
 use std::sync::atomic::Ordering;
-use std::time::Duration;
+use std::thread;
+use std::time::{Duration, Instant};
 
-use mdtrt_kernels::{FAULT_IN_USE, LANES, Status};
+use mdtrt_kernels::{FAILED, FAULT_IN_USE, HOST_FAILED, LANES, Status};
 
 use super::{each_process, join, new_links, settings};
 use crate::gpu::cuda::PrivateStream;
@@ -23,6 +24,7 @@ fn fault_of_an_empty_call(links: &Links, stream: &PrivateStream) -> u32 {
     links.status.words().0[offset_of!(Status, fault) / WORD].load(Ordering::Acquire)
 }
 
+/// A warp takes its line tags and its label tags apart, so a second call can get just one of them.
 #[test]
 fn a_call_that_finds_any_of_its_tags_taken_is_refused() {
     each_process(2, |rank, venue| {
@@ -36,5 +38,29 @@ fn a_call_that_finds_any_of_its_tags_taken_is_refused() {
             }
             mesh.all_gather(&()).unwrap();
         }
+    });
+}
+
+#[test]
+fn a_call_that_another_has_failed_ends_only_once_the_host_knows() {
+    each_process(2, |rank, venue| {
+        let links = new_links(&mut join(rank, 2, venue), &settings());
+        let (stream, status) = (PrivateStream::new().unwrap(), links.status.words());
+        let write = |at: usize, word| status.0[at / WORD].store(word, Ordering::Release);
+        links.close(FAILED).unwrap();
+        thread::scope(|scope| {
+            scope.spawn(|| {
+                thread::sleep(Duration::from_millis(100));
+                write(offset_of!(Status, fault), FAULT_IN_USE);
+            });
+            assert_eq!(fault_of_an_empty_call(&links, &stream), FAULT_IN_USE);
+        });
+
+        write(offset_of!(Status, fault), 0);
+        assert_eq!(fault_of_an_empty_call(&links, &stream), 0, "the wait has a limit");
+        write(offset_of!(Status, departed), HOST_FAILED);
+        let start = Instant::now();
+        (0..10).for_each(|_| assert_eq!(fault_of_an_empty_call(&links, &stream), 0));
+        assert!(start.elapsed() < Duration::from_secs(5), "each call waited until that limit");
     });
 }
