@@ -59,7 +59,8 @@ impl Transport {
         let (_running, ended) = mpsc::channel::<()>();
         let name = thread::current().name().unwrap().to_owned();
         thread::spawn(move || {
-            if ended.recv_timeout(Duration::from_secs(900)) == Err(mpsc::RecvTimeoutError::Timeout)
+            // Ten times what the longest test takes.
+            if ended.recv_timeout(Duration::from_secs(450)) == Err(mpsc::RecvTimeoutError::Timeout)
             {
                 note(format_args!("{name} hangs, and holds the GPU"));
                 die();

@@ -14,7 +14,7 @@ use nix::libc::{dl_iterate_phdr, dl_phdr_info};
 use crate::channels::{LIMIT, assert_fails};
 use crate::gemm::Product;
 use crate::job::{Job, Transport, tests};
-use crate::rank::Rank;
+use crate::process::role;
 
 fn nccl_log() -> PathBuf {
     env::temp_dir().join(format!("nccl-calls-{}", std::process::id()))
@@ -64,15 +64,18 @@ impl log::Log for SlowLog {
 
 /// `run` gets a product to call, and returns what its `stall` did.
 fn check(transport: Transport, run: fn(&World, &mut dyn FnMut()) -> usize) {
-    let mut job = Job::new(transport, 2);
-    job.settings.timeout = Duration::from_secs(3);
-    job.run(|rank: &mut Rank| {
-        // SAFETY: NCCL is not loaded yet, and no other thread reads the environment.
+    if role().is_some() {
+        // SAFETY: a copy runs this test alone, and has started neither CUDA nor a world.
         unsafe {
             env::set_var("NCCL_DEBUG", "INFO");
             env::set_var("NCCL_DEBUG_SUBSYS", "COLL");
             env::set_var("NCCL_DEBUG_FILE", nccl_log());
         }
+    }
+    let mut job = Job::new(transport, 2);
+    // Long enough to load cuBLASLt from a cold disk.
+    job.settings.timeout = LIMIT / 2;
+    job.run(|rank| {
         rank.meet(&[0, 1]);
         let (mut plugin, staged) =
             Product::new(false, (Bf16, Bf16), [8, 32, 48], &[0, 1]).stage(rank);
