@@ -12,6 +12,11 @@ static cudaError_t attribute_of_share(int* value, cudaDeviceAttr attribute, int 
 #include <flashinfer/comm/trtllm_allreduce_fusion.cuh>
 #undef cudaDeviceGetAttribute
 
+// With no GPU to look at, nvcc picks an old one, for which FlashInfer builds but gives wrong sums.
+#if defined(__CUDA_ARCH__) && __CUDA_ARCH__ < 800
+#error "found no GPU of sm_80 or later; name the target, as in CUDAARCHS=90"
+#endif
+
 namespace fusion = flashinfer::trtllm_allreduce_fusion;
 
 template <class T>
