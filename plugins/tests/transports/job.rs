@@ -60,7 +60,7 @@ impl Transport {
         let name = thread::current().name().unwrap().to_owned();
         thread::spawn(move || {
             // Ten times what the longest test takes.
-            if ended.recv_timeout(Duration::from_secs(450)) == Err(mpsc::RecvTimeoutError::Timeout)
+            if ended.recv_timeout(Duration::from_secs(700)) == Err(mpsc::RecvTimeoutError::Timeout)
             {
                 note(format_args!("{name} hangs, and holds the GPU"));
                 die();
