@@ -43,3 +43,22 @@ pub fn kill_all(spared: &[Pid]) {
 fn group_of(child: Pid) -> Option<Pid> {
     getpgid(Some(child)).ok().filter(|&group| group != getpgrp())
 }
+
+#[cfg(test)]
+mod tests {
+    use std::os::unix::process::CommandExt;
+    use std::process::Command;
+
+    use super::*;
+
+    #[test]
+    fn a_child_in_our_own_group_does_not_get_us_signalled() {
+        for (group, is_signalled) in [(0, true), (getpgrp().as_raw(), false)] {
+            let mut child = Command::new("true").process_group(group).spawn().unwrap();
+            let pid = Pid::from_raw(child.id() as i32);
+            let found = group_of(pid);
+            child.wait().unwrap();
+            assert_eq!(found, is_signalled.then_some(pid));
+        }
+    }
+}

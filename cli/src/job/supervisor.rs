@@ -93,15 +93,7 @@ impl Job {
         if !raw_output {
             command.stdout(Stdio::piped()).stderr(Stdio::piped());
         }
-        let supervisor = getpid();
-        let prepare = move || {
-            // The last resort, for when the front and the supervisor are killed together.
-            prctl::set_pdeathsig(Signal::SIGKILL)?;
-            SigSet::empty().thread_set_mask()?;
-            if getppid() == supervisor { Ok(()) } else { Err(Errno::ESRCH.into()) }
-        };
-        // SAFETY: `prepare` makes only system calls, which are safe between fork and exec.
-        let child = unsafe { command.process_group(0).pre_exec(prepare) }.spawn()?;
+        let child = tie_to(getpid(), command).spawn()?;
         self.running.insert(Pid::from_raw(child.id() as i32), rank);
         if let (Some(stdout), Some(stderr)) = (child.stdout, child.stderr) {
             self.forward(rank, stdout, io::stdout(), events.clone())?;
@@ -209,6 +201,18 @@ impl Job {
     }
 }
 
+/// Makes `command` die with `supervisor`, or not start if that has died already.
+fn tie_to(supervisor: Pid, command: &mut Command) -> &mut Command {
+    let prepare = move || {
+        // The last resort, for when the front and the supervisor are killed together.
+        prctl::set_pdeathsig(Signal::SIGKILL)?;
+        SigSet::empty().thread_set_mask()?;
+        if getppid() == supervisor { Ok(()) } else { Err(Errno::ESRCH.into()) }
+    };
+    // SAFETY: `prepare` makes only system calls, which are safe between fork and exec.
+    unsafe { command.process_group(0).pre_exec(prepare) }
+}
+
 impl Failure {
     fn of_rank(rank: u32, status: ExitStatus) -> Option<Self> {
         if let Some(signal) = status.signal() {
@@ -239,5 +243,17 @@ impl Failure {
             message: format!("cannot start {program} as rank {rank}: {error}; {remedy}"),
             status,
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_rank_that_has_another_parent_by_now_does_not_start() {
+        let run = |supervisor| tie_to(supervisor, &mut Command::new("true")).status();
+        assert!(run(getpid()).unwrap().success());
+        assert_eq!(run(getppid()).unwrap_err().raw_os_error(), Some(libc::ESRCH));
     }
 }
