@@ -6,6 +6,7 @@
 // with 1 if any value was wrong.
 
 #include <chrono>
+#include <map>
 #include <string>
 
 #include "empty_kernel.cuh"
@@ -62,18 +63,25 @@ class Comparison {
     const Ours ours(harness_);
     const Case c{1, 4096, false};
     const EmptyKernel empty;
-    std::vector<float> enqueue, launch;
+    const std::pair<const char*, EnqueueNth> variants[] = {
+        {"launch", [&](int r, int) { empty.launch(harness_.ranks[r].stream); }},
+        {"new addresses", [&](int r, int call) { ours.fused(r, c, call * c.elements()); }},
+        {"new shape", [&](int r, int call) { ours.fused(r, {2 - call % 2, c.hidden, false}); }},
+    };
+    std::map<const char*, std::vector<float>> times;
     for (int round = 0; round < 101; ++round) {
-      enqueue.push_back(host_microseconds([&](int r) { ours.fused(r, c); }));
-      launch.push_back(host_microseconds([&](int r) { empty.launch(harness_.ranks[r].stream); }));
+      for (const auto& [name, enqueue] : variants)
+        times[name].push_back(host_microseconds(enqueue));
     }
-    print(c, "host", "enqueue", {median(enqueue)});
-    print(c, "host", "launch", {median(launch)});
+    for (const auto& [name, rounds] : times) print(c, "host", name, {median(rounds)});
   }
 
   bool all_right() const { return all_right_; }
 
  private:
+  // Queues, for the rank with this index, the call with this number.
+  using EnqueueNth = std::function<void(int, int)>;
+
   int ranks() const { return harness_.ranks.size(); }
 
   static std::vector<Case> cases() {
@@ -86,10 +94,12 @@ class Comparison {
     return cases;
   }
 
-  float host_microseconds(const Enqueue& enqueue) {
+  float host_microseconds(const EnqueueNth& enqueue) {
     constexpr int kCalls = 50;
     const auto start = std::chrono::steady_clock::now();
-    for (int call = 0; call < kCalls * ranks(); ++call) enqueue(call % ranks());
+    for (int call = 0; call < kCalls; ++call) {
+      for (int r = 0; r < ranks(); ++r) enqueue(r, call);
+    }
     const std::chrono::duration<float, std::micro> spent = std::chrono::steady_clock::now() - start;
     CUDA(cudaDeviceSynchronize());
     return spent.count() / (kCalls * ranks());

@@ -67,14 +67,16 @@ class Ours {
     mdtrt_world_destroy(world_);
   }
 
-  void fused(int r, const Case& c) const {
+  // On the rows that start at element `first`.
+  void fused(int r, const Case& c, size_t first = 0) const {
     const Rank& rank = harness_.ranks[r];
-    const mdtrt_tensor inputs[] = {rows(rank.x, c),
-                                   rows(rank.residual, c),
+    const mdtrt_tensor inputs[] = {rows(rank.x + first, c),
+                                   rows(rank.residual + first, c),
                                    {rank.weight, MDTRT_TYPE_BF16, 1, {c.hidden}},
                                    {rank.scale, MDTRT_TYPE_FP32, 1, {1}}};
-    const mdtrt_tensor outputs[] = {rows(rank.y, c, c.fp8 ? MDTRT_TYPE_FP8 : MDTRT_TYPE_BF16),
-                                    rows(rank.new_residual, c)};
+    const mdtrt_tensor outputs[] = {
+        rows(rank.y + first, c, c.fp8 ? MDTRT_TYPE_FP8 : MDTRT_TYPE_BF16),
+        rows(rank.new_residual + first, c)};
     mdtrt_plugin* plugin = c.fp8 ? plugins_[r].norm_fp8 : plugins_[r].norm;
     MDTRT(mdtrt_plugin_enqueue(plugin, inputs, 3 + c.fp8, outputs, 2, rank.stream));
   }

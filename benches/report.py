@@ -75,7 +75,10 @@ def print_summary(times: Times) -> None:
             if longer[case] in scaling
         ],
         "Host µs in `enqueue`, beyond launching an empty kernel": [
-            host["enqueue"] - host["launch"] for host in times["host"].values()
+            host["new addresses"] - host["launch"] for host in times["host"].values()
+        ],
+        "The same for the first call with a new shape": [
+            host["new shape"] - host["launch"] for host in times["host"].values()
         ],
     }
     print("\n| Also measured | Range |\n|---|---|")

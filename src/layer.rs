@@ -6,13 +6,14 @@ use std::mem::ManuallyDrop;
 use std::ptr;
 use std::sync::{Mutex, MutexGuard};
 
-use mdtrt_comm::{DataType, Error, Result, Stream, lock};
+use mdtrt_comm::{DataType, Error, Result, lock};
 use mdtrt_plugins::{Plugin, Shape, TensorDesc};
 
 use crate::bridge::{OutputDim, RawDesc};
 use crate::guard;
-use crate::raw::{self, Tensors, Unchecked};
+use crate::raw;
 use crate::tensorrt::Library;
+use crate::tensors::{self, Unchecked};
 
 pub struct Layer {
     plugin: ManuallyDrop<Plugin>,
@@ -117,6 +118,11 @@ impl Layer {
     pub fn configure(&mut self, inputs: &[RawDesc], outputs: &[RawDesc]) -> bool {
         self.input_count = inputs.len();
         succeeds(self.caller, || {
+            // Where all is known and right, this spares `enqueue` the same checks.
+            let [read, written] = [inputs, outputs].map(|side| side.iter().map(unchecked));
+            if tensors::prepare(&mut self.plugin, read, written).is_ok() {
+                return Ok(());
+            }
             let inputs = inputs.iter().map(|it| unchecked(it).check()).collect::<Result<Vec<_>>>();
             let due = self.plugin.describe_outputs(&inputs.map_err(|error| self.named(error))?)?;
             raw::check_output_count(outputs.len(), due.len())?;
@@ -148,14 +154,8 @@ impl Layer {
             let pair = |(desc, address): (_, &usize)| (unchecked(desc), *address as *const c_void);
             let inputs = input_descs.iter().zip(inputs).map(pair);
             let outputs = output_descs.iter().zip(outputs).map(pair);
-            let (mut read, mut written) = (Tensors::new(), Tensors::new());
             // SAFETY: as the caller promises.
-            let stream = unsafe {
-                raw::collect_tensors(&mut read, "input", inputs)?;
-                raw::collect_tensors(&mut written, "output", outputs)?;
-                Stream::new(stream as *mut c_void)
-            };
-            self.plugin.enqueue(&read, &written, stream)
+            unsafe { tensors::enqueue(&mut self.plugin, inputs, outputs, stream as *mut c_void) }
         })
     }
 

@@ -11,6 +11,7 @@ mod layer;
 mod logging;
 mod raw;
 mod tensorrt;
+mod tensors;
 
 /// Runs when the library is opened, which is all that `trtexec --staticPlugins` and Polygraphy do.
 #[used]

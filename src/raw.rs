@@ -1,19 +1,12 @@
 //! Turns what C and C++ callers pass into checked Rust values.
 
-use std::ffi::{CStr, CString, c_char, c_void};
+use std::ffi::{CStr, CString, c_char};
 use std::fmt::Display;
 
-use arrayvec::ArrayVec;
-use mdtrt_comm::{Buffer, Error, Result};
-use mdtrt_plugins::{RawField, Tensor, TensorDesc, field_width};
+use mdtrt_comm::{Error, Result};
+use mdtrt_plugins::{RawField, field_width};
 
 use crate::bridge::CField;
-
-/// More inputs or outputs than any operation has.
-const MAX_TENSORS: usize = 12;
-
-/// One side of a call, on the stack.
-pub type Tensors<'a> = ArrayVec<Tensor<'a>, MAX_TENSORS>;
 
 /// `text` for C, with any NUL spelt out.
 pub fn c_string(text: impl Display) -> CString {
@@ -80,54 +73,6 @@ pub unsafe fn fields(fields: &[CField]) -> Result<Vec<RawField<'_>>> {
         Ok(RawField { name, type_code: field.type_code, data })
     };
     fields.iter().map(convert).collect()
-}
-
-/// A tensor's type and shape as a caller gives them.
-#[derive(Clone, Copy)]
-pub struct Unchecked<'a> {
-    pub type_code: i32,
-    pub dim_count: i32,
-    pub dims: &'a [i64],
-}
-
-impl<'a> Unchecked<'a> {
-    #[inline]
-    pub fn used_dims(self) -> Result<&'a [i64]> {
-        let (count, most) = (self.dim_count, self.dims.len());
-        let used = usize::try_from(count).ok().and_then(|count| self.dims.get(..count));
-        used.ok_or_else(|| {
-            Error::invalid(format!("a tensor has {count} dimensions; 0 to {most} are allowed"))
-        })
-    }
-
-    #[inline(always)]
-    pub fn check(self) -> Result<TensorDesc> {
-        TensorDesc::new(self.type_code, self.used_dims()?)
-    }
-}
-
-/// Adds `given`, the inputs or outputs as `side` says, to `tensors`. Does not allocate.
-///
-/// # Safety
-/// Each address is null or meets the terms of [`Buffer::new`] for its description.
-pub unsafe fn collect_tensors<'a>(
-    tensors: &mut Tensors,
-    side: &str,
-    given: impl Iterator<Item = (Unchecked<'a>, *const c_void)>,
-) -> Result<()> {
-    for (index, (desc, address)) in given.enumerate() {
-        let named = move |error: Error| error.within(format_args!("{side} {index}"));
-        let desc = desc.check().map_err(named)?;
-        let bytes = desc.bytes().map_err(named)?;
-        if bytes > 0 && address.is_null() {
-            return Err(named(null("data")));
-        } else if tensors.is_full() {
-            return Err(Error::invalid(format!("no plugin has over {MAX_TENSORS} {side}s")));
-        }
-        // SAFETY: as the caller promises.
-        tensors.push(Tensor { desc, data: unsafe { Buffer::new(address, bytes) } });
-    }
-    Ok(())
 }
 
 /// Fails unless the caller has room for exactly the outputs that the plugin has.

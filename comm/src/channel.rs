@@ -79,6 +79,7 @@ impl Channel {
     }
 
     /// Whether the world has been rebound or replaced, so that it must be asked for a new channel.
+    #[inline]
     pub fn is_stale(&self) -> bool {
         self.0.stale.load(Ordering::Acquire) || self.1.is_some_and(Choice::is_past)
     }
@@ -86,8 +87,18 @@ impl Channel {
     /// Runs `call`, or on a GPU queues it. If the group has failed, poisons the outputs.
     pub fn run(&self, call: &Call, stream: Stream) -> Result<()> {
         validate(call, None, &self.0.members)?;
+        self.run_valid(call, &mut None, stream)
+    }
+
+    /// The same for a validated call. See [`Transport::run_again`] for `launches`.
+    pub(crate) fn run_valid(
+        &self,
+        call: &Call,
+        launches: &mut Option<gpu::Launches>,
+        stream: Stream,
+    ) -> Result<()> {
         self.run_or_poison(call, stream, |transport| {
-            transport.run(call, stream).map_err(|error| match error.kind() {
+            transport.run_again(call, launches, stream).map_err(|error| match error.kind() {
                 // The others are waiting for a kernel that will not run.
                 ErrorKind::Environment => self.fail(error),
                 _ => error,
@@ -133,6 +144,10 @@ impl Channel {
     /// The name of the algorithm that such a call would use.
     pub fn algorithm(&self, call: &Header) -> &'static str {
         self.0.transport.algorithm(call)
+    }
+
+    pub(crate) fn members(&self) -> &[u32] {
+        &self.0.members
     }
 
     pub(crate) fn transport(&self) -> &'static str {

@@ -21,16 +21,22 @@ pub enum ErrorKind {
 }
 
 /// A failure with a message for the user.
+// Boxed, so that every step of a call that goes well returns its `Ok` in a register.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Error {
+#[serde(transparent)]
+pub struct Error(Box<Failure>);
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+struct Failure {
     kind: ErrorKind,
     message: String,
 }
 
 impl Error {
     /// An error of the given kind.
+    #[cold]
     pub fn new(kind: ErrorKind, message: impl Into<String>) -> Self {
-        Self { kind, message: message.into() }
+        Self(Box::new(Failure { kind, message: message.into() }))
     }
 
     /// See [`ErrorKind::Invalid`].
@@ -50,19 +56,19 @@ impl Error {
 
     /// The error's kind.
     pub fn kind(&self) -> ErrorKind {
-        self.kind
+        self.0.kind
     }
 
     /// The same error, with `context` before its message.
     #[must_use]
     pub fn within(self, context: impl fmt::Display) -> Self {
-        Self::new(self.kind, format!("{context}: {}", self.message))
+        Self::new(self.0.kind, format!("{context}: {}", self.0.message))
     }
 }
 
 impl fmt::Display for Error {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(&self.message)
+        f.write_str(&self.0.message)
     }
 }
 

@@ -1,6 +1,7 @@
 //! Moves and reduces tensors between ranks. Knows nothing of TensorRT or of plugin fields.
 
 mod call;
+mod caller;
 mod channel;
 pub mod diagnostics;
 mod error;
@@ -24,6 +25,7 @@ mod world;
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
 pub use call::{Call, Collective, Fusion, Group, Header, Norm, Quant};
+pub use caller::Caller;
 pub use channel::{Channel, ChannelKey};
 pub use error::{Error, ErrorKind, Result};
 pub use gemm::Gemm;

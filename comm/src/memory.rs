@@ -23,6 +23,9 @@ pub struct Buffer<'a> {
 }
 
 impl Buffer<'_> {
+    /// No bytes.
+    pub const EMPTY: Self = Self { address: std::ptr::null_mut(), len: 0, lifetime: PhantomData };
+
     /// Wraps `len` bytes at `address`, which needs no alignment.
     ///
     /// # Safety

@@ -2,6 +2,7 @@
 
 use std::sync::Weak;
 
+use crate::gpu::Launches;
 use crate::{Call, Gemm, Header, Result, Stream};
 
 pub(crate) trait Transport: Send + Sync {
@@ -16,7 +17,13 @@ pub(crate) trait Transport: Send + Sync {
     /// Runs or queues `call`, which the channel has validated.
     fn run(&self, call: &Call, stream: Stream) -> Result<()>;
 
-    /// The same for the sum of `gemm`. The input of `call` is its [`Call::sum`], and not yet filled.
+    /// The same, with a place to keep its plans. It holds nothing, or what this transport left there
+    /// for a call that differed only in its addresses.
+    fn run_again(&self, call: &Call, _kept: &mut Option<Launches>, stream: Stream) -> Result<()> {
+        self.run(call, stream)
+    }
+
+    /// As `run`, for the sum of `gemm`. The input of `call` is its [`Call::sum`], and not yet filled.
     fn run_gemm(&self, gemm: &Gemm, call: &Call, stream: Stream) -> Result<()>;
 
     /// Copies any asynchronous failure into the channel's health, without waiting for a call.

@@ -3,11 +3,11 @@
 use std::sync::Arc;
 
 use arrayvec::ArrayVec;
-use mdtrt_comm::{Channel, DataType, Error, Result, Stream, World};
+use mdtrt_comm::{Buffer, Caller, DataType, Error, Result, Stream, World};
 
 use crate::context::Registration;
 use crate::operations::PerTensor;
-use crate::tensor::MAX_DIMS;
+use crate::tensor::{MAX_DIMS, Operand};
 use crate::{DimRule, Layer, Operation, RawField, Shape, Tensor, TensorDesc};
 
 /// Who made a plugin. Its clones and contexts keep its phase.
@@ -25,9 +25,9 @@ pub struct Plugin {
     phase: Phase,
     world: World,
     registration: Option<Registration>,
-    channel: Option<Channel>,
+    caller: Option<Caller>,
     /// The last inputs and outputs that passed their checks. Most calls repeat them.
-    checked: Option<[PerTensor<TensorDesc>; 2]>,
+    prepared: Option<[PerTensor<TensorDesc>; 2]>,
 }
 
 impl Plugin {
@@ -43,7 +43,7 @@ impl Plugin {
     }
 
     fn new(layer: Arc<Layer>, phase: Phase, world: World) -> Self {
-        Self { layer, phase, world, registration: None, channel: None, checked: None }
+        Self { layer, phase, world, registration: None, caller: None, prepared: None }
     }
 
     /// `IPluginV3::clone`: the same layer, serving no context.
@@ -102,30 +102,68 @@ impl Plugin {
 
     /// Queues the collective. The first call waits until the group has met.
     pub fn enqueue(&mut self, inputs: &[Tensor], outputs: &[Tensor], stream: Stream) -> Result<()> {
-        let result = self.check_tensors(inputs, outputs).and_then(|()| match self.phase {
-            Phase::Build => poison(&self.world, outputs, stream),
-            Phase::Runtime => self.run(inputs, outputs, stream),
-        });
+        let sides = [inputs, outputs];
+        let [read, written] = sides.map(|side| side.iter().map(|tensor| &tensor.desc));
+        self.prepare(read, written)?;
+        let [read, written] = sides.map(|side| PerTensor::from_iter(side.iter().map(|it| it.data)));
+        self.enqueue_prepared(&read, &written, stream)
+    }
+
+    /// Checks the inputs and outputs of the calls to come, and returns them as [`Self::prepared`].
+    pub fn prepare<'a>(
+        &mut self,
+        inputs: impl ExactSizeIterator<Item = &'a TensorDesc> + Clone,
+        outputs: impl ExactSizeIterator<Item = &'a TensorDesc> + Clone,
+    ) -> Result<[&[TensorDesc]; 2]> {
+        self.named(self.check_tensors(inputs.clone(), outputs.clone()))?;
+        let [read, written] = self.prepared.get_or_insert_default();
+        read.clear();
+        read.extend(inputs.copied());
+        written.clear();
+        written.extend(outputs.copied());
+        Ok([read, written])
+    }
+
+    /// The inputs and the outputs that last passed [`Self::prepare`].
+    #[inline]
+    pub fn prepared(&self) -> Option<[&[TensorDesc]; 2]> {
+        self.prepared.as_ref().map(|[inputs, outputs]| [&inputs[..], outputs])
+    }
+
+    /// [`Self::enqueue`] for the prepared tensors. Panics unless each has a buffer.
+    pub fn enqueue_prepared(
+        &mut self,
+        inputs: &[Buffer],
+        outputs: &[Buffer],
+        stream: Stream,
+    ) -> Result<()> {
+        let result = self.run(inputs, outputs, stream);
         self.named(result)
     }
 
-    fn run(&mut self, inputs: &[Tensor], outputs: &[Tensor], stream: Stream) -> Result<()> {
-        let Self { layer, world, registration, channel, .. } = self;
-        let channel = match channel {
-            Some(channel) if !channel.is_stale() => channel,
+    fn run(&mut self, inputs: &[Buffer], outputs: &[Buffer], stream: Stream) -> Result<()> {
+        let Self { layer, phase, world, registration, caller, prepared } = self;
+        let [read, written] = prepared.as_ref().expect("prepared tensors");
+        let (inputs, outputs) = (&operands(read, inputs), &operands(written, outputs));
+        if *phase == Phase::Build {
+            return poison(world, outputs, stream);
+        }
+        let caller = match caller {
+            Some(caller) if !caller.channel().is_stale() => caller,
             _ => {
-                *channel = None;
+                *caller = None;
                 let registration =
                     registration.get_or_insert_with(|| Registration::new(layer, world));
                 let met = registration.channel_key().and_then(|key| world.channel(&key, stream));
                 // Some hosts drop our status. If poisoning fails too, the first error says more.
-                channel.insert(met.inspect_err(|_| drop(poison(world, outputs, stream)))?)
+                let channel = met.inspect_err(|_| drop(poison(world, outputs, stream)))?;
+                caller.insert(Caller::new(channel))
             }
         };
         let call = layer.signature.call(layer.group(), layer.tag, inputs, outputs);
         match layer.signature.gemm(inputs) {
-            Some(gemm) => channel.run_gemm(&gemm, &call, stream),
-            None => channel.run(&call, stream),
+            Some(gemm) => caller.channel().run_gemm(&gemm, &call, stream),
+            None => caller.run(&call, stream),
         }
     }
 
@@ -148,28 +186,22 @@ impl Plugin {
         Ok(outputs)
     }
 
-    fn check_tensors(&mut self, inputs: &[Tensor], outputs: &[Tensor]) -> Result<()> {
-        let sides = [inputs, outputs].map(|side| side.iter().map(|tensor| &tensor.desc));
-        let repeats = |checked: &[PerTensor<_>; 2]| {
-            sides.clone().into_iter().zip(checked).all(|(given, checked)| given.eq(checked))
-        };
-        if self.checked.as_ref().is_some_and(repeats) {
-            return Ok(());
-        }
-        let expected = self.describe(inputs.iter().map(|input| &input.desc))?;
+    fn check_tensors<'a>(
+        &self,
+        mut inputs: impl ExactSizeIterator<Item = &'a TensorDesc> + Clone,
+        outputs: impl ExactSizeIterator<Item = &'a TensorDesc>,
+    ) -> Result<()> {
+        let expected = self.describe(inputs.clone())?;
         let names = self.layer.signature.output_names();
         check_count("outputs", outputs.len(), names)?;
-        for ((given, expected), name) in outputs.iter().zip(&expected).zip(names) {
-            if given.desc != *expected {
-                let given = given.desc;
+        for ((given, expected), name) in outputs.zip(&expected).zip(names) {
+            if given != expected {
                 return Err(Error::invalid(format!(
                     "output {name} is {given}; make it {expected}"
                 )));
             }
         }
-        inputs.iter().try_for_each(|input| input.desc.bytes().map(drop))?;
-        self.checked = Some(sides.map(|side| side.copied().collect()));
-        Ok(())
+        inputs.try_for_each(|input| input.bytes().map(drop))
     }
 
     fn check_input_count(&self, count: usize) -> Result<()> {
@@ -191,6 +223,12 @@ fn check_count(side: &str, count: usize, names: &[&str]) -> Result<()> {
     )))
 }
 
-fn poison(world: &World, outputs: &[Tensor], stream: Stream) -> Result<()> {
+#[inline(always)]
+fn operands<'a>(descs: &'a [TensorDesc], buffers: &[Buffer<'a>]) -> PerTensor<Operand<'a>> {
+    assert_eq!(descs.len(), buffers.len(), "a buffer for each prepared tensor");
+    descs.iter().zip(buffers).map(|(desc, &data)| Operand { desc, data }).collect()
+}
+
+fn poison(world: &World, outputs: &[Operand], stream: Stream) -> Result<()> {
     outputs.iter().try_for_each(|output| world.poison(output.data, output.desc.dtype, stream))
 }

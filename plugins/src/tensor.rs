@@ -10,7 +10,7 @@ pub(crate) const MAX_DIMS: usize = 8;
 const MAX_ELEMENTS: i64 = i64::MAX / 8;
 
 /// A tensor's dimensions, each -1 while it is not known. No product of them overflows.
-#[derive(Clone, Copy, PartialEq, Eq)]
+#[derive(Clone, Copy, Eq)]
 pub struct Shape {
     dims: [i64; MAX_DIMS],
     len: usize,
@@ -54,8 +54,22 @@ impl Shape {
     }
 
     /// The dimensions.
+    #[inline]
     pub fn dims(&self) -> &[i64] {
         &self.dims[..self.len]
+    }
+
+    /// Whether these are its dimensions. For so few, a loop beats the `memcmp` that `==` calls.
+    #[inline]
+    pub fn has_dims(&self, dims: &[i64]) -> bool {
+        dims.len() == self.len && dims.iter().zip(&self.dims).all(|(a, b)| a == b)
+    }
+}
+
+impl PartialEq for Shape {
+    #[inline]
+    fn eq(&self, other: &Self) -> bool {
+        self.has_dims(other.dims())
     }
 }
 
@@ -133,6 +147,13 @@ pub struct Tensor<'a> {
     /// Its type and shape.
     pub desc: TensorDesc,
     /// Its bytes.
+    pub data: Buffer<'a>,
+}
+
+/// A [`Tensor`] whose description has been checked, and is not copied for each call.
+#[derive(Clone, Copy)]
+pub(crate) struct Operand<'a> {
+    pub desc: &'a TensorDesc,
     pub data: Buffer<'a>,
 }
 

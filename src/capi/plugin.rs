@@ -2,13 +2,14 @@
 
 use std::ffi::{c_char, c_void};
 
-use mdtrt_comm::{Result, Stream};
+use mdtrt_comm::Result;
 use mdtrt_plugins::{Phase, Plugin};
 
 use super::{Out, Status, create, required, status};
 use crate::bridge::CField;
 use crate::guard;
-use crate::raw::{self, Tensors, Unchecked};
+use crate::raw;
+use crate::tensors::{self, Unchecked};
 
 /// `mdtrt_tensor`.
 #[repr(C)]
@@ -118,20 +119,13 @@ unsafe extern "C" fn mdtrt_plugin_enqueue(
 ) -> Status {
     status(|| {
         let plugin = required(plugin, "plugin")?;
-        let (mut read, mut written) = (Tensors::new(), Tensors::new());
         // SAFETY: as the header requires of the caller.
-        let stream = unsafe {
-            let inputs = raw::array(inputs, input_count, "inputs")?;
-            let outputs = raw::array(outputs, output_count, "outputs")?;
-            raw::collect_tensors(&mut read, "input", inputs.iter().map(|it| (it.desc(), it.data)))?;
-            raw::collect_tensors(
-                &mut written,
-                "output",
-                outputs.iter().map(|it| (it.desc(), it.data)),
-            )?;
-            Stream::new(stream)
-        };
-        plugin.enqueue(&read, &written, stream)
+        unsafe {
+            let inputs = raw::array(inputs, input_count, "inputs")?.iter();
+            let outputs = raw::array(outputs, output_count, "outputs")?.iter();
+            let [inputs, outputs] = [inputs, outputs].map(|all| all.map(|it| (it.desc(), it.data)));
+            tensors::enqueue(plugin, inputs, outputs, stream)
+        }
     })
 }
 

@@ -51,6 +51,26 @@ TEST_F(CApi, APluginMadeFromSavedStateRuns) {
   mdtrt_plugin_destroy(attached);
 }
 
+TEST_F(CApi, EachCallIsHeldToItsOwnTensors) {
+  const auto after_a_good_call = [&](std::vector<mdtrt_tensor> inputs, mdtrt_tensor output) {
+    EXPECT_EQ(mdtrt_plugin_enqueue(plugin, &x, 1, &y, 1, nullptr), MDTRT_OK);
+    out[0] = out[1] = 0;
+    return mdtrt_plugin_enqueue(plugin, inputs.data(), inputs.size(), &output, 1, nullptr);
+  };
+  EXPECT_INVALID(after_a_good_call({x, x}, y), "the number of inputs is 2");
+  EXPECT_INVALID(after_a_good_call({}, y), "the number of inputs is 0");
+  EXPECT_INVALID(after_a_good_call({{in, MDTRT_TYPE_INT32, 1, {2}}}, y), "make it int32 [2]");
+  EXPECT_INVALID(after_a_good_call({{in, MDTRT_TYPE_FP32, 1, {1}}}, y), "make it fp32 [1]");
+  EXPECT_INVALID(after_a_good_call({{in, MDTRT_TYPE_FP32, 0, {2}}}, y), "make it fp32 []");
+  EXPECT_INVALID(after_a_good_call({x}, {out, MDTRT_TYPE_FP32, 2, {2, 0}}), "y is fp32 [2, 0]");
+  EXPECT_INVALID(after_a_good_call({x}, {out, MDTRT_TYPE_FP32, -1, {2}}), "-1 dimensions");
+  EXPECT_INVALID(after_a_good_call({x}, {nullptr, MDTRT_TYPE_FP32, 1, {2}}), "`data` is null");
+  EXPECT_INVALID(after_a_good_call({x}, x), "the output overlaps the input");
+  EXPECT_EQ(after_a_good_call({{in + 1, MDTRT_TYPE_FP32, 1, {1}}}, {out, MDTRT_TYPE_FP32, 1, {1}}),
+            MDTRT_OK);
+  EXPECT_EQ(std::vector(out, out + 2), (std::vector<float>{-2, 0}));
+}
+
 TEST_F(CApi, NullArgumentsAreNamed) {
   mdtrt_plugin* made = plugin;
   mdtrt_world* other = nullptr;

@@ -9,51 +9,93 @@ use super::cuda::{Grid, Module};
 use super::plan::Plan;
 use crate::{Buffer, Call, DataType, Error, Norm, Quant, ReduceOp, Result, Stream};
 
-/// Queues `call`. `route` says where the plan's slots go.
-///
-/// # Safety
-/// The module's context must be current, `call` must be validated, `plan` must be made for it, and
-/// the route's addresses must serve the plan's warps until the kernel has run.
-pub(super) unsafe fn launch(
-    module: &Module,
-    call: &Call,
-    plan: &Plan,
-    route: Route,
-    stream: Stream,
-) -> Result<()> {
-    let bytes = call.piece_bytes() as u64;
-    // An empty norm only has its signature to send, as any empty call.
-    if let Some(norm) = call.norm.as_ref().filter(|_| bytes > 0) {
-        let params = &norm_params(call, norm, plan, route)?;
-        let NormParams { input, residual, weight, bias, output, new_residual, scale, .. } = *params;
-        let tensors = input | residual | weight | bias | output | new_residual;
-        let covered = plan.grid.blocks * plan.grid.block_warps * plan.span_lines * LINE_BYTES;
-        let variant = if !is_aligned(tensors | params.row_bytes) || scale % 4 != 0 {
-            Variant::Unaligned
-        } else if params.row_bytes == covered.into() && call.group.is_ascending() {
-            Variant::Fixed
-        } else {
-            Variant::Aligned
+/// A call's kernel, grid and parameters, which serve for its tensors at any address.
+pub(super) struct Launch {
+    params: Params,
+    grid: Grid,
+    two_shot: bool,
+    /// What the kernel may assume if the addresses are aligned.
+    best_variant: Variant,
+}
+
+enum Params {
+    Pieces(PiecesParams),
+    Norm(NormParams, Element),
+}
+
+impl Launch {
+    /// `plan` is made for `call`, and `route` says where its slots go.
+    pub fn new(call: &Call, plan: &Plan, route: Route) -> Result<Self> {
+        let bytes = call.piece_bytes() as u64;
+        // An empty norm only has its signature to send, as any empty call.
+        let (params, best_variant) = match call.norm.as_ref().filter(|_| bytes > 0) {
+            Some(norm) => {
+                let params = norm_params(call, norm, plan, route)?;
+                let warps = plan.grid.blocks * plan.grid.block_warps;
+                let is_covered = params.row_bytes == (warps * plan.span_lines * LINE_BYTES).into();
+                let variant = match is_aligned(params.row_bytes) {
+                    true if is_covered && call.group.is_ascending() => Variant::Fixed,
+                    true => Variant::Aligned,
+                    false => Variant::Unaligned,
+                };
+                (Params::Norm(params, element(call.dtype)), variant)
+            }
+            None => {
+                let params = pieces_params(call, route);
+                let are_simple = params.input.run | params.output.run == 0 && is_aligned(bytes);
+                let variant = if are_simple { Variant::Aligned } else { Variant::Unaligned };
+                (Params::Pieces(params), variant)
+            }
         };
-        let (element, two_shot) = (element(call.dtype), plan.two_shot);
-        // SAFETY: the caller's promise, and the plan fits the parameters made from it.
-        return unsafe {
-            module.launch(Kernel::Norm { params, element, two_shot, variant }, plan.grid, stream)
-        };
+        Ok(Self { params, grid: plan.grid, two_shot: plan.two_shot, best_variant })
     }
 
-    let params = &pieces_params(call, route);
-    let is_simple = |region: Region| region.run == 0 && is_aligned(region.address | bytes);
-    let are_simple = is_simple(params.input) && is_simple(params.output);
-    let variant = if are_simple { Variant::Aligned } else { Variant::Unaligned };
-    // SAFETY: as above.
-    unsafe {
-        module.launch(
-            Kernel::Pieces { params, two_shot: plan.two_shot, variant },
-            plan.grid,
-            stream,
-        )
+    /// Queues the kernel on the tensors of `call`.
+    ///
+    /// # Safety
+    /// The module's context must be current. `call` must be validated, and its tensors must be like
+    /// those that this was made for, unless they were empty. The route's addresses must serve the
+    /// plan's warps until the kernel has run.
+    pub unsafe fn queue(&mut self, module: &Module, call: &Call, stream: Stream) -> Result<()> {
+        let Self { grid, two_shot, best_variant, .. } = *self;
+        let variant = |are_aligned| if are_aligned { best_variant } else { Variant::Unaligned };
+        let kernel = match &mut self.params {
+            Params::Pieces(params) => {
+                let variant = variant(place_pieces(params, call));
+                Kernel::Pieces { params, two_shot, variant }
+            }
+            Params::Norm(params, element) => {
+                let variant = variant(place_norm(params, call));
+                Kernel::Norm { params, element: *element, two_shot, variant }
+            }
+        };
+        // SAFETY: the caller's promise, and the plan fits the parameters made from it.
+        unsafe { module.launch(kernel, grid, stream) }
     }
+}
+
+/// Puts the addresses of `call` in `params`, and returns whether they are all aligned.
+fn place_pieces(params: &mut PiecesParams, call: &Call) -> bool {
+    (params.input.address, params.output.address) = (address(call.input), address(call.output));
+    is_aligned(params.input.address | params.output.address)
+}
+
+/// The same for a call with a norm.
+fn place_norm(params: &mut NormParams, call: &Call) -> bool {
+    let norm = call.norm.as_ref().expect("a call like the launch's own");
+    params.input = address(call.input);
+    params.residual = address(norm.residual);
+    params.weight = address(norm.weight);
+    params.bias = norm.bias.map_or(0, address);
+    params.output = address(call.output);
+    params.new_residual = address(norm.new_residual);
+    (params.scale, params.block_scales) = match norm.quant {
+        Quant::None => (0, 0),
+        Quant::Fp8 { scale } => (address(scale), 0),
+        Quant::Nvfp4 { scale, block_scales } => (address(scale), address(block_scales)),
+    };
+    let NormParams { input, residual, weight, bias, output, new_residual, scale, .. } = *params;
+    is_aligned(input | residual | weight | bias | output | new_residual) && scale % 4 == 0
 }
 
 /// Queues a local copy of `pieces` pieces, which are not empty.
@@ -123,25 +165,18 @@ fn pieces_params(call: &Call, route: Route) -> PiecesParams {
     }
 }
 
+/// All but the addresses.
 fn norm_params(call: &Call, norm: &Norm, plan: &Plan, route: Route) -> Result<NormParams> {
     let row_bytes = run_bytes(call);
     let row_lines = i32::try_from(row_bytes.div_ceil(LINE_BYTES.into()))
         .map_err(|_| Error::invalid("the norm's last axis must be shorter than 1 TiB"))?;
-    let (encoding, scale, block_scales) = match norm.quant {
-        Quant::None => (Encoding::Plain, None, None),
-        Quant::Fp8 { scale } => (Encoding::Fp8, Some(scale), None),
-        Quant::Nvfp4 { scale, block_scales } => (Encoding::Nvfp4, Some(scale), Some(block_scales)),
+    let encoding = match norm.quant {
+        Quant::None => Encoding::Plain,
+        Quant::Fp8 { .. } => Encoding::Fp8,
+        Quant::Nvfp4 { .. } => Encoding::Nvfp4,
     };
     Ok(NormParams {
         route,
-        input: address(call.input),
-        residual: address(norm.residual),
-        weight: address(norm.weight),
-        bias: norm.bias.map_or(0, address),
-        scale: scale.map_or(0, address),
-        output: address(call.output),
-        new_residual: address(norm.new_residual),
-        block_scales: block_scales.map_or(0, address),
         rows: call.outer as u64,
         row_bytes,
         row_lines: row_lines as u32,
@@ -152,6 +187,7 @@ fn norm_params(call: &Call, norm: &Norm, plan: &Plan, route: Route) -> Result<No
         inverse_hidden: (1.0 / call.inner as f64) as f32,
         epsilon: norm.epsilon,
         weight_offset: norm.weight_offset,
+        ..NormParams::default()
     })
 }
 

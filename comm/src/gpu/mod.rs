@@ -18,6 +18,7 @@ use serde::{Deserialize, Serialize};
 use cuda::{Context, Module, Uuid};
 pub(crate) use cuda::{fill, survey};
 pub(crate) use nccl::Nccl;
+pub(crate) use peer::Launches;
 
 use crate::health::Health;
 use crate::rendezvous::Mesh;

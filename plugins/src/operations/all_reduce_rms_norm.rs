@@ -4,7 +4,7 @@ use mdtrt_comm::{Call, Collective, DataType, Error, Group, Norm, Quant, Result};
 
 use super::{DimRules, Operation, PerTensor, Signature, like_first};
 use crate::field::{Absent, FieldSpec, Fields, Kind, Value};
-use crate::tensor::{Shape, Tensor, elements, may_equal};
+use crate::tensor::{Operand, Shape, elements, may_equal};
 
 pub(super) static OPERATION: Operation = Operation {
     name: "AllReduceRmsNorm",
@@ -150,8 +150,8 @@ impl Signature for RmsNorm {
         &self,
         group: &'a Group,
         tag: u32,
-        inputs: &[Tensor<'a>],
-        outputs: &[Tensor<'a>],
+        inputs: &[Operand<'a>],
+        outputs: &[Operand<'a>],
     ) -> Call<'a> {
         let Inputs { x, residual, weight, bias, scale } = self.unpack(inputs);
         let dims = x.desc.shape.dims();

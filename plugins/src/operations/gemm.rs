@@ -6,7 +6,7 @@ use mdtrt_comm::{Call, Collective, DataType, Error, Gemm, Group, ReduceOp, Resul
 use super::all_reduce_rms_norm::{self as norm, check_row, check_scale, check_type};
 use super::{DimRules, Operation, PerTensor, Signature, plain};
 use crate::field::{Absent, FieldSpec, Fields, Kind, Value};
-use crate::tensor::{MAX_DIMS, Shape, Tensor, TensorDesc, elements, may_equal};
+use crate::tensor::{MAX_DIMS, Operand, Shape, TensorDesc, elements, may_equal};
 
 pub(super) static ALL_REDUCE: Operation = Operation {
     name: "GemmAllReduce",
@@ -165,18 +165,18 @@ impl Signature for Product {
         &self,
         group: &'a Group,
         tag: u32,
-        inputs: &[Tensor<'a>],
-        outputs: &[Tensor<'a>],
+        inputs: &[Operand<'a>],
+        outputs: &[Operand<'a>],
     ) -> Call<'a> {
         // The sum, or the new residual, is like the product.
-        let x @ Tensor { desc: TensorDesc { shape, .. }, .. } =
+        let x @ Operand { desc: TensorDesc { shape, .. }, .. } =
             *outputs.get(1).unwrap_or(&outputs[0]);
         let (rows, row) = shape.dims().split_at(shape.dims().len() - 1);
         let call = self.collective.call(group, tag, &self.unpack(inputs).of_collective(x), outputs);
         Call { outer: elements(rows), inner: elements(row), ..call }
     }
 
-    fn gemm<'a>(&self, inputs: &[Tensor<'a>]) -> Option<Gemm<'a>> {
+    fn gemm<'a>(&self, inputs: &[Operand<'a>]) -> Option<Gemm<'a>> {
         let Inputs { a, w, scales, bias, .. } = self.unpack(inputs);
         Some(Gemm {
             a: a.data,

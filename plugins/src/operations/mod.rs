@@ -19,7 +19,7 @@ use mdtrt_comm::{Call, DataType, Error, Gemm, Group, Result};
 
 use crate::field::{CHANNEL, FieldSpec, Fields, GROUP, RANK, TAG, WORLD_SIZE};
 use crate::raw::{RawField, quoted};
-use crate::tensor::{DimRule, MAX_DIMS, Shape, Tensor};
+use crate::tensor::{DimRule, MAX_DIMS, Operand, Shape};
 
 static OPERATIONS: [&Operation; 11] = [
     &all_reduce::OPERATION,
@@ -103,12 +103,12 @@ pub(crate) trait Signature: fmt::Debug + Send + Sync {
         &self,
         group: &'a Group,
         tag: u32,
-        inputs: &[Tensor<'a>],
-        outputs: &[Tensor<'a>],
+        inputs: &[Operand<'a>],
+        outputs: &[Operand<'a>],
     ) -> Call<'a>;
 
     /// The product that stands in for the call's input, if there is one.
-    fn gemm<'a>(&self, _inputs: &[Tensor<'a>]) -> Option<Gemm<'a>> {
+    fn gemm<'a>(&self, _inputs: &[Operand<'a>]) -> Option<Gemm<'a>> {
         None
     }
 }

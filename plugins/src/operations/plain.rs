@@ -4,7 +4,7 @@ use mdtrt_comm::{Call, Collective, DataType, Error, Group, Result};
 
 use super::{DimRules, PerTensor, Signature, like_first};
 use crate::field::{AXIS, Fields, GROUP};
-use crate::tensor::{Shape, Tensor, elements};
+use crate::tensor::{Operand, Shape, elements};
 
 pub(super) fn signature(collective: Collective, fields: &Fields) -> Box<dyn Signature> {
     let axis = fields.get(&AXIS).map(|_| fields.integer(&AXIS) as isize);
@@ -78,8 +78,8 @@ impl Signature for Plain {
         &self,
         group: &'a Group,
         tag: u32,
-        inputs: &[Tensor<'a>],
-        outputs: &[Tensor<'a>],
+        inputs: &[Operand<'a>],
+        outputs: &[Operand<'a>],
     ) -> Call<'a> {
         let dims = inputs[0].desc.shape.dims();
         let (before, after) = dims.split_at(self.axis_in(dims).unwrap_or(0));

@@ -25,6 +25,7 @@ mod meeting;
 mod norm;
 mod processes;
 mod refusals;
+mod repeats;
 mod resources;
 mod soak;
 mod stalls;

@@ -22,7 +22,7 @@ use window::WINDOW_BYTES;
 
 use super::cuda::Module;
 use super::gemm::Multiplier;
-use super::launch::{address, copy, launch, local_route, run_bytes};
+use super::launch::{Launch, address, copy, local_route, run_bytes};
 use super::lease::Lease;
 use super::plan::{Fabric, Planner};
 use super::{Gpu, agree};
@@ -115,7 +115,8 @@ impl NcclTransport {
                 Some(_) if bytes > 0 => {
                     let rows = summed.outer as u64;
                     let plan = &self.planner.plan(summed.collective, rows, run_bytes(summed));
-                    launch(&on.module, summed, plan, local_route(summed.dtype, plan), stream)
+                    let route = local_route(summed.dtype, plan);
+                    Launch::new(summed, plan, route)?.queue(&on.module, summed, stream)
                 }
                 None if input.address != output.address => {
                     copy(&on.module, &CopyParams { input, output, bytes: bytes as u64 }, 1, stream)

@@ -11,7 +11,7 @@ use mdtrt_kernels::{FAILED, REVOKED};
 use monitor::Monitor;
 
 use super::gemm::Multiplier;
-use super::launch::{launch, run_bytes};
+use super::launch::{Launch, run_bytes};
 use super::lease::Lease;
 use crate::health::Health;
 use crate::rendezvous::Mesh;
@@ -47,16 +47,25 @@ impl Transport for PeerTransport {
     }
 
     fn run(&self, call: &Call, stream: Stream) -> Result<()> {
+        self.run_again(call, &mut None, stream)
+    }
+
+    fn run_again(&self, call: &Call, kept: &mut Option<Launches>, stream: Stream) -> Result<()> {
         self.monitor.check()?;
-        // SAFETY: the channel has validated the call, and this is within the lease.
-        self.links
-            .queue(stream, |links, _| unsafe { queue(links, call, links.waiting_blocks, stream) })
+        self.links.queue(stream, |links, _| {
+            let launches = match kept {
+                Some(launches) => launches,
+                None => kept.insert(Launches::new(links, call, links.waiting_blocks)?),
+            };
+            // SAFETY: the call is validated and like the launches' own, and this is within the lease.
+            unsafe { launches.queue(links, call, stream) }
+        })
     }
 
     /// The product goes where the sum will be: a lane reads its input before it writes there.
     fn run_gemm(&self, gemm: &Gemm, call: &Call, stream: Stream) -> Result<()> {
         self.monitor.check()?;
-        // SAFETY: as in `run`. The workspace is the channel's, whose calls run in turn.
+        // SAFETY: as in `run_again`. The workspace is the channel's, whose calls run in turn.
         self.links.queue(stream, |links, _| unsafe {
             links.module.context().aside(|| {
                 Multiplier::of(&links.module)?.queue(gemm, call, links.workspace()?, stream)
@@ -65,7 +74,8 @@ impl Transport for PeerTransport {
                 return Ok(());
             }
             // On a shared GPU, waiting blocks could also keep out the others' products.
-            queue(links, call, if links.shares_gpus { 1 } else { links.waiting_blocks }, stream)
+            let waiting_blocks = if links.shares_gpus { 1 } else { links.waiting_blocks };
+            Launches::new(links, call, waiting_blocks)?.queue(links, call, stream)
         })
     }
 
@@ -86,22 +96,38 @@ impl Transport for PeerTransport {
     }
 }
 
-/// Queues `call`. If its grid exceeds `waiting_blocks`, a roll call goes first: one warp, which
-/// sends only the call's signature, and ends once all members have arrived.
-///
-/// # Safety
-/// `call` must be validated, and this must run within the lease on `links`.
-unsafe fn queue(links: &Links, call: &Call, waiting_blocks: u32, stream: Stream) -> Result<()> {
-    let plan = |row_bytes| links.planner.plan(call.collective, call.outer as u64, row_bytes);
-    let whole = &plan(run_bytes(call));
-    let mut route = links.route(call, whole);
-    // SAFETY: the lease enters the context, and keeps the links, which were sized for their planner.
-    unsafe {
+/// The kernels of a call.
+pub(crate) struct Launches {
+    /// One warp, which sends only the call's signature, and ends once all members have arrived.
+    roll_call: Option<Launch>,
+    whole: Launch,
+}
+
+impl Launches {
+    /// There is a roll call if the grid exceeds `waiting_blocks`.
+    fn new(links: &Links, call: &Call, waiting_blocks: u32) -> Result<Self> {
+        let plan = |row_bytes| links.planner.plan(call.collective, call.outer as u64, row_bytes);
+        let whole = &plan(run_bytes(call));
+        let (mut route, mut roll_call) = (links.route(call, whole), None);
         if route.members > 1 && whole.grid.blocks * whole.grid.height > waiting_blocks {
             let (empty, plan) = (&Call { inner: 0, ..*call }, &plan(0));
-            launch(&links.module, empty, plan, links.route(call, plan), stream)?;
+            roll_call = Some(Launch::new(empty, plan, links.route(call, plan))?);
             route.is_counted = 1;
         }
-        launch(&links.module, call, whole, route, stream)
+        Ok(Self { roll_call, whole: Launch::new(call, whole, route)? })
+    }
+
+    /// # Safety
+    /// `call` must be validated, and differ only in its addresses from the one that these were made
+    /// for. This must run within the lease on the same `links`.
+    unsafe fn queue(&mut self, links: &Links, call: &Call, stream: Stream) -> Result<()> {
+        // SAFETY: the lease enters the context, and keeps the links, which were sized for their
+        // planner. The roll call touches no tensor.
+        unsafe {
+            if let Some(roll_call) = &mut self.roll_call {
+                roll_call.queue(&links.module, call, stream)?;
+            }
+            self.whole.queue(&links.module, call, stream)
+        }
     }
 }

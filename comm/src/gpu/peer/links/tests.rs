@@ -15,10 +15,11 @@ use cudarc::driver::sys;
 
 use super::Links;
 use crate::gpu::cuda::{Context, Module};
+use crate::gpu::peer::Launches;
 use crate::gpu::{agree, describe};
 use crate::health::Health;
 use crate::rendezvous::{Invitation, Mesh, Venue, meet};
-use crate::{ChannelKey, Settings, Stream};
+use crate::{Call, ChannelKey, Result, Settings, Stream};
 
 /// Set in a copy of this program, to its rank.
 const RANK: &str = "MDTRT_TEST_LINKS_RANK";
@@ -56,6 +57,13 @@ fn new_links(mesh: &mut Mesh, settings: &Settings) -> Links {
     let gpus = agree(mesh, describe(&module)).unwrap().unwrap();
     let key = key(mesh.rank(), gpus.len() as u32);
     Links::try_out(mesh, &key, &module, &gpus, settings).unwrap().unwrap()
+}
+
+/// # Safety
+/// `call` must be valid, and the links must outlive its kernel.
+unsafe fn queue(links: &Links, call: &Call, stream: Stream) -> Result<()> {
+    // SAFETY: the caller's promise, and the test's context is current.
+    unsafe { Launches::new(links, call, u32::MAX)?.queue(links, call, stream) }
 }
 
 /// Runs the current test in `size` processes. `take_part` gets a rank, whose GPU is current, and

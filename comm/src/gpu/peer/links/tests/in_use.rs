@@ -8,10 +8,9 @@ use std::time::{Duration, Instant};
 
 use mdtrt_kernels::{FAILED, FAULT_IN_USE, HOST_FAILED, LANES, Status};
 
-use super::{each_process, join, new_links, settings};
+use super::{each_process, join, new_links, queue, settings};
 use crate::gpu::cuda::PrivateStream;
 use crate::gpu::peer::links::{Links, TAGS_AT, WORD};
-use crate::gpu::peer::queue;
 use crate::*;
 
 fn fault_of_an_empty_call(links: &Links, stream: &PrivateStream) -> u32 {
@@ -20,7 +19,7 @@ fn fault_of_an_empty_call(links: &Links, stream: &PrivateStream) -> u32 {
     let (sum, group) = (Collective::AllReduce(ReduceOp::Sum), Group::new(vec![0, 1]).unwrap());
     let call = Call::plain(sum, DataType::Fp32, &group, [1, 0], empty, empty);
     // SAFETY: the call has no data, and the links outlive the kernel.
-    stream.complete(|stream| unsafe { queue(links, &call, u32::MAX, stream) }).unwrap();
+    stream.complete(|stream| unsafe { queue(links, &call, stream) }).unwrap();
     links.status.words().0[offset_of!(Status, fault) / WORD].load(Ordering::Acquire)
 }
 

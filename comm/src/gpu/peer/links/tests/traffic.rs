@@ -2,10 +2,9 @@
 
 use mdtrt_kernels::{LABEL_BYTES, LABELS_AT, LINE_BYTES, MAILBOX_BYTES, SLOTS};
 
-use super::{each_process, join, new_links, settings};
+use super::{each_process, join, new_links, queue, settings};
 use crate::gpu::cuda::{Mapping, PrivateStream};
 use crate::gpu::peer::links::{Links, WORD, mailboxes_at};
-use crate::gpu::peer::queue;
 use crate::rendezvous::Mesh;
 use crate::*;
 
@@ -66,7 +65,7 @@ fn sent_bytes(
     let group = &Group::new(mesh.members().to_vec()).unwrap();
     let call = Call { norm, ..Call::plain(collective, dtype, group, shape, input, output) };
     // SAFETY: the tensors are apart and large enough, and the links outlive the kernel.
-    stream.complete(|stream| unsafe { queue(&links, &call, u32::MAX, stream) }).unwrap();
+    stream.complete(|stream| unsafe { queue(&links, &call, stream) }).unwrap();
 
     mesh.all_gather(&()).unwrap();
     let received = mesh.all_gather(&received_bytes(&links)).unwrap();

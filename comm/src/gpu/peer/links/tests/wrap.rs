@@ -5,10 +5,9 @@ use std::sync::atomic::Ordering;
 
 use mdtrt_kernels::{Counters, FAULT_MISMATCH, Status};
 
-use super::{each_process, join, new_links, settings};
+use super::{each_process, join, new_links, queue, settings};
 use crate::gpu::cuda::{Mapping, PrivateStream};
 use crate::gpu::peer::links::{COUNTERS_AT, Links, WORD};
-use crate::gpu::peer::queue;
 use crate::*;
 
 const CALLS: u32 = 8;
@@ -25,7 +24,7 @@ fn sum(links: &Links, count: usize, value: u32) -> Vec<u32> {
     let (sum, group) = (Collective::AllReduce(ReduceOp::Sum), Group::new(vec![0, 1]).unwrap());
     let call = Call::plain(sum, DataType::Int32, &group, [1, count], input, output);
     // SAFETY: the tensors are apart and large enough, and the links outlive the kernel.
-    stream.complete(|stream| unsafe { queue(links, &call, u32::MAX, stream) }).unwrap();
+    stream.complete(|stream| unsafe { queue(links, &call, stream) }).unwrap();
     let mut words = vec![0; count];
     stream.read(&memory, bytes, &mut words).unwrap();
     words
