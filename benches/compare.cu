@@ -60,13 +60,15 @@ class Comparison {
 
   // The host's time for one call outside a graph, and for launching a kernel that does nothing.
   void time_host() {
-    const Ours ours(harness_);
+    const Ours ours(harness_, layers());
     const Case c{1, 4096, false};
     const EmptyKernel empty;
-    const std::pair<const char*, EnqueueNth> variants[] = {
-        {"launch", [&](int r, int) { empty.launch(harness_.ranks[r].stream); }},
-        {"new addresses", [&](int r, int call) { ours.fused(r, c, call * c.elements()); }},
-        {"new shape", [&](int r, int call) { ours.fused(r, {2 - call % 2, c.hidden, false}); }},
+    const std::pair<const char*, EnqueueLayer> variants[] = {
+        {"launch", [&](int r, int, int) { empty.launch(harness_.ranks[r].stream); }},
+        {"new addresses",
+         [&](int r, int layer, int pass) { ours.fused(r, c, layer, pass * c.elements()); }},
+        {"new shape",
+         [&](int r, int layer, int pass) { ours.fused(r, {2 - pass, c.hidden, false}, layer); }},
     };
     std::map<const char*, std::vector<float>> times;
     for (int round = 0; round < 101; ++round) {
@@ -79,10 +81,15 @@ class Comparison {
   bool all_right() const { return all_right_; }
 
  private:
-  // Queues, for the rank with this index, the call with this number.
-  using EnqueueNth = std::function<void(int, int)>;
+  // One thread calls as many plugins as a rank of a 70B model has. One alone would stay in the
+  // cache.
+  static constexpr int kPlugins = 160;
+
+  // Queues a call for this rank, layer and pass over the layers.
+  using EnqueueLayer = std::function<void(int, int, int)>;
 
   int ranks() const { return harness_.ranks.size(); }
+  int layers() const { return kPlugins / ranks(); }
 
   static std::vector<Case> cases() {
     std::vector<Case> cases;
@@ -94,15 +101,18 @@ class Comparison {
     return cases;
   }
 
-  float host_microseconds(const EnqueueNth& enqueue) {
-    constexpr int kCalls = 50;
-    const auto start = std::chrono::steady_clock::now();
-    for (int call = 0; call < kCalls; ++call) {
-      for (int r = 0; r < ranks(); ++r) enqueue(r, call);
+  // Of a call in the second of two passes.
+  float host_microseconds(const EnqueueLayer& enqueue) {
+    std::chrono::duration<float, std::micro> spent;
+    for (int pass : {0, 1}) {
+      const auto start = std::chrono::steady_clock::now();
+      for (int layer = 0; layer < layers(); ++layer) {
+        for (int r = 0; r < ranks(); ++r) enqueue(r, layer, pass);
+      }
+      spent = std::chrono::steady_clock::now() - start;
+      CUDA(cudaDeviceSynchronize());
     }
-    const std::chrono::duration<float, std::micro> spent = std::chrono::steady_clock::now() - start;
-    CUDA(cudaDeviceSynchronize());
-    return spent.count() / (kCalls * ranks());
+    return spent.count() / kPlugins;
   }
 
   void record(const Case& c, const char* side, const std::string& variant, const Enqueue& enqueue) {

@@ -49,7 +49,8 @@ static __global__ void rms_norm(const bf16* r, const bf16* weight, bf16* y) {
 // A world of threads, made with the settings that the environment holds at the time.
 class Ours {
  public:
-  explicit Ours(const Harness& harness) : harness_(harness), plugins_(harness.ranks.size()) {
+  explicit Ours(const Harness& harness, int layers = 1)
+      : harness_(harness), plugins_(harness.ranks.size(), std::vector<Plugins>(layers)) {
     mdtrt_world_config config = MDTRT_WORLD_CONFIG_INIT;
     config.rank = MDTRT_RANK_FROM_ENGINE;
     MDTRT(mdtrt_world_create(&config, &world_));
@@ -61,14 +62,16 @@ class Ours {
   Ours(const Ours&) = delete;
 
   ~Ours() {
-    for (const Plugins& own : plugins_) {
-      for (mdtrt_plugin* plugin : {own.sum, own.norm, own.norm_fp8}) mdtrt_plugin_destroy(plugin);
+    for (const std::vector<Plugins>& layers : plugins_) {
+      for (const Plugins& own : layers) {
+        for (mdtrt_plugin* plugin : {own.sum, own.norm, own.norm_fp8}) mdtrt_plugin_destroy(plugin);
+      }
     }
     mdtrt_world_destroy(world_);
   }
 
   // On the rows that start at element `first`.
-  void fused(int r, const Case& c, size_t first = 0) const {
+  void fused(int r, const Case& c, int layer = 0, size_t first = 0) const {
     const Rank& rank = harness_.ranks[r];
     const mdtrt_tensor inputs[] = {rows(rank.x + first, c),
                                    rows(rank.residual + first, c),
@@ -77,7 +80,7 @@ class Ours {
     const mdtrt_tensor outputs[] = {
         rows(rank.y + first, c, c.fp8 ? MDTRT_TYPE_FP8 : MDTRT_TYPE_BF16),
         rows(rank.new_residual + first, c)};
-    mdtrt_plugin* plugin = c.fp8 ? plugins_[r].norm_fp8 : plugins_[r].norm;
+    mdtrt_plugin* plugin = c.fp8 ? plugins_[r][layer].norm_fp8 : plugins_[r][layer].norm;
     MDTRT(mdtrt_plugin_enqueue(plugin, inputs, 3 + c.fp8, outputs, 2, rank.stream));
   }
 
@@ -85,7 +88,7 @@ class Ours {
   void unfused(int r, const Case& c) const {
     const Rank& rank = harness_.ranks[r];
     const mdtrt_tensor input = rows(rank.x, c), output = rows(rank.sum, c);
-    MDTRT(mdtrt_plugin_enqueue(plugins_[r].sum, &input, 1, &output, 1, rank.stream));
+    MDTRT(mdtrt_plugin_enqueue(plugins_[r][0].sum, &input, 1, &output, 1, rank.stream));
     add<<<c.elements() / 8 / 256, 256, 0, rank.stream>>>(rank.sum, rank.residual,
                                                          rank.new_residual);
     rms_norm<<<c.tokens, c.hidden / 8, 0, rank.stream>>>(rank.new_residual, rank.weight, rank.y);
@@ -114,13 +117,16 @@ class Ours {
     };
     const mdtrt_field epsilon{"epsilon", &kEpsilon, MDTRT_FIELD_FLOAT32, 1};
     MDTRT(mdtrt_world_set_current(world_));
-    plugins_[rank] = {create("AllReduce", {text("reduce_op", "sum")}),
-                      create("AllReduceRmsNorm", {epsilon}),
-                      create("AllReduceRmsNorm", {epsilon, text("quant", "fp8")})};
+    for (Plugins& layer : plugins_[rank]) {
+      layer = {create("AllReduce", {text("reduce_op", "sum")}),
+               create("AllReduceRmsNorm", {epsilon}),
+               create("AllReduceRmsNorm", {epsilon, text("quant", "fp8")})};
+    }
     MDTRT(mdtrt_world_connect(world_, rank, harness_.ranks[rank].stream));
   }
 
   const Harness& harness_;
-  std::vector<Plugins> plugins_;
+  // By rank and layer.
+  std::vector<std::vector<Plugins>> plugins_;
   mdtrt_world* world_;
 };

@@ -1,9 +1,10 @@
 //! One ordered sequence of calls among a set of ranks.
 
 use std::sync::atomic::{AtomicBool, Ordering};
-use std::sync::{Arc, Weak};
+use std::sync::{Arc, Mutex, Weak};
 
 use crate::health::Health;
+use crate::recent::Recent;
 use crate::stand_in::Choice;
 use crate::transport::{StaleGraphs, Transport};
 use crate::validate::{outputs, validate};
@@ -58,6 +59,7 @@ struct Inner {
     rank: u32,
     memory: MemoryKind,
     stale: AtomicBool,
+    recent: Mutex<Recent>,
 }
 
 impl Channel {
@@ -68,10 +70,8 @@ impl Channel {
         memory: MemoryKind,
     ) -> Self {
         let (members, rank) = (key.members.clone(), key.rank);
-        Self(
-            Arc::new(Inner { transport, health, members, rank, memory, stale: false.into() }),
-            None,
-        )
+        let (stale, recent) = (false.into(), Recent::new(&members).into());
+        Self(Arc::new(Inner { transport, health, members, rank, memory, stale, recent }), None)
     }
 
     pub(crate) fn while_chosen(self, choice: Option<Choice>) -> Self {
@@ -86,17 +86,12 @@ impl Channel {
 
     /// Runs `call`, or on a GPU queues it. If the group has failed, poisons the outputs.
     pub fn run(&self, call: &Call, stream: Stream) -> Result<()> {
-        validate(call, None, &self.0.members)?;
-        self.run_valid(call, &mut None, stream)
-    }
-
-    /// The same for a validated call. See [`Transport::run_again`] for `launches`.
-    pub(crate) fn run_valid(
-        &self,
-        call: &Call,
-        launches: &mut Option<gpu::Launches>,
-        stream: Stream,
-    ) -> Result<()> {
+        // Waiting for another thread here would hide that two calls run at once.
+        let (mut recent, mut unkept) = (self.0.recent.try_lock().ok(), None);
+        let launches = match &mut recent {
+            Some(recent) => recent.validate(call, &self.0.members)?,
+            None => validate(call, None, &self.0.members).map(|()| &mut unkept)?,
+        };
         self.run_or_poison(call, stream, |transport| {
             transport.run_again(call, launches, stream).map_err(|error| match error.kind() {
                 // The others are waiting for a kernel that will not run.
@@ -144,10 +139,6 @@ impl Channel {
     /// The name of the algorithm that such a call would use.
     pub fn algorithm(&self, call: &Header) -> &'static str {
         self.0.transport.algorithm(call)
-    }
-
-    pub(crate) fn members(&self) -> &[u32] {
-        &self.0.members
     }
 
     pub(crate) fn transport(&self) -> &'static str {

@@ -1,7 +1,6 @@
 //! Moves and reduces tensors between ranks. Knows nothing of TensorRT or of plugin fields.
 
 mod call;
-mod caller;
 mod channel;
 pub mod diagnostics;
 mod error;
@@ -14,6 +13,7 @@ mod identity;
 mod launcher;
 mod memory;
 pub mod process;
+mod recent;
 mod rendezvous;
 pub mod settings;
 mod stand_in;
@@ -25,7 +25,6 @@ mod world;
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
 pub use call::{Call, Collective, Fusion, Group, Header, Norm, Quant};
-pub use caller::Caller;
 pub use channel::{Channel, ChannelKey};
 pub use error::{Error, ErrorKind, Result};
 pub use gemm::Gemm;

@@ -18,7 +18,7 @@ pub(crate) trait Transport: Send + Sync {
     fn run(&self, call: &Call, stream: Stream) -> Result<()>;
 
     /// The same, with a place to keep its plans. It holds nothing, or what this transport left there
-    /// for a call that differed only in its addresses.
+    /// for a call that differed only in its tag and addresses.
     fn run_again(&self, call: &Call, _kept: &mut Option<Launches>, stream: Stream) -> Result<()> {
         self.run(call, stream)
     }

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use arrayvec::ArrayVec;
-use mdtrt_comm::{Buffer, Caller, DataType, Error, Result, Stream, World};
+use mdtrt_comm::{Buffer, Channel, DataType, Error, Result, Stream, World};
 
 use crate::context::Registration;
 use crate::operations::PerTensor;
@@ -25,7 +25,7 @@ pub struct Plugin {
     phase: Phase,
     world: World,
     registration: Option<Registration>,
-    caller: Option<Caller>,
+    channel: Option<Channel>,
     /// The last inputs and outputs that passed their checks. Most calls repeat them.
     prepared: Option<[PerTensor<TensorDesc>; 2]>,
 }
@@ -43,7 +43,7 @@ impl Plugin {
     }
 
     fn new(layer: Arc<Layer>, phase: Phase, world: World) -> Self {
-        Self { layer, phase, world, registration: None, caller: None, prepared: None }
+        Self { layer, phase, world, registration: None, channel: None, prepared: None }
     }
 
     /// `IPluginV3::clone`: the same layer, serving no context.
@@ -142,28 +142,27 @@ impl Plugin {
     }
 
     fn run(&mut self, inputs: &[Buffer], outputs: &[Buffer], stream: Stream) -> Result<()> {
-        let Self { layer, phase, world, registration, caller, prepared } = self;
+        let Self { layer, phase, world, registration, channel, prepared } = self;
         let [read, written] = prepared.as_ref().expect("prepared tensors");
         let (inputs, outputs) = (&operands(read, inputs), &operands(written, outputs));
         if *phase == Phase::Build {
             return poison(world, outputs, stream);
         }
-        let caller = match caller {
-            Some(caller) if !caller.channel().is_stale() => caller,
+        let channel = match channel {
+            Some(channel) if !channel.is_stale() => channel,
             _ => {
-                *caller = None;
+                *channel = None;
                 let registration =
                     registration.get_or_insert_with(|| Registration::new(layer, world));
                 let met = registration.channel_key().and_then(|key| world.channel(&key, stream));
                 // Some hosts drop our status. If poisoning fails too, the first error says more.
-                let channel = met.inspect_err(|_| drop(poison(world, outputs, stream)))?;
-                caller.insert(Caller::new(channel))
+                channel.insert(met.inspect_err(|_| drop(poison(world, outputs, stream)))?)
             }
         };
         let call = layer.signature.call(layer.group(), layer.tag, inputs, outputs);
         match layer.signature.gemm(inputs) {
-            Some(gemm) => caller.channel().run_gemm(&gemm, &call, stream),
-            None => caller.run(&call, stream),
+            Some(gemm) => channel.run_gemm(&gemm, &call, stream),
+            None => channel.run(&call, stream),
         }
     }
 

@@ -71,6 +71,20 @@ TEST_F(CApi, EachCallIsHeldToItsOwnTensors) {
   EXPECT_EQ(std::vector(out, out + 2), (std::vector<float>{-2, 0}));
 }
 
+TEST_F(CApi, AChangeInTheLastInputOrOutputIsSeen) {
+  const float epsilon = 1;
+  fields[1] = {"epsilon", &epsilon, MDTRT_FIELD_FLOAT32, 1};
+  mdtrt_plugin_destroy(plugin);
+  ASSERT_EQ(mdtrt_plugin_create("AllReduceRmsNorm", "layer", fields, 2, &plugin), MDTRT_OK);
+  float residual[2];
+  mdtrt_tensor inputs[] = {x, x, x}, outputs[] = {y, {residual, MDTRT_TYPE_FP32, 1, {2}}};
+  ASSERT_EQ(mdtrt_plugin_enqueue(plugin, inputs, 3, outputs, 2, nullptr), MDTRT_OK);
+  inputs[2].dims[0] = 1;
+  EXPECT_INVALID(mdtrt_plugin_enqueue(plugin, inputs, 3, outputs, 2, nullptr), "weight has shape");
+  inputs[2].dims[0] = 2, outputs[1].dims[0] = 1;
+  EXPECT_INVALID(mdtrt_plugin_enqueue(plugin, inputs, 3, outputs, 2, nullptr), "new residual is");
+}
+
 TEST_F(CApi, NullArgumentsAreNamed) {
   mdtrt_plugin* made = plugin;
   mdtrt_world* other = nullptr;

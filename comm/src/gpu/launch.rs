@@ -50,6 +50,13 @@ impl Launch {
         Ok(Self { params, grid: plan.grid, two_shot: plan.two_shot, best_variant })
     }
 
+    pub fn route_mut(&mut self) -> &mut Route {
+        match &mut self.params {
+            Params::Pieces(PiecesParams { route, .. })
+            | Params::Norm(NormParams { route, .. }, _) => route,
+        }
+    }
+
     /// Queues the kernel on the tensors of `call`.
     ///
     /// # Safety

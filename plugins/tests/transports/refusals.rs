@@ -37,12 +37,10 @@ fn malformed_calls_are_refused_and_leave_the_group_working() {
         (fused(Some(Norm { weight_type: DataType::Fp16, ..norm })), "weight is fp16"),
         (fused(Some(Norm { quant: nvfp4, ..norm })), "multiple of 16"),
     ];
-    let mut caller = Caller::new(channel.clone());
     for (call, phrase) in table {
-        assert_fails(channel.run(&call, Stream::DEFAULT), &[phrase]);
-        caller.run(&good, Stream::DEFAULT).unwrap();
+        channel.run(&good, Stream::DEFAULT).unwrap();
         // Twice, because a refused call must not count as checked.
-        (0..2).for_each(|_| assert_fails(caller.run(&call, Stream::DEFAULT), &[phrase]));
+        (0..2).for_each(|_| assert_fails(channel.run(&call, Stream::DEFAULT), &[phrase]));
     }
     assert_eq!(sum(&channel, 1, 2.0), Ok(2.0));
     assert_fails(join(&world, 2, 2), &["rank 2 of 2"]);
@@ -51,15 +49,14 @@ fn malformed_calls_are_refused_and_leave_the_group_working() {
 #[test]
 fn a_repeated_call_is_refused_for_each_misplaced_tensor() {
     let world = thread_world(settings());
-    let (mut caller, group) =
-        (Caller::new(join(&world, 0, 1).unwrap()), Group::new(vec![0]).unwrap());
+    let (channel, group) = (join(&world, 0, 1).unwrap(), Group::new(vec![0]).unwrap());
     let names =
         ["input", "residual", "weight", "bias", "scale", "output", "new residual", "block scales"];
     let lengths = [64, 64, 64, 64, 4, 8, 64, 1];
     let tensors = lengths.map(Tensor::unwritten);
-    let mut run = |moved: usize, to: *const u8| {
+    let run = |moved: usize, to: *const u8| {
         let mut buffers = tensors.each_ref().map(Tensor::buffer);
-        // SAFETY: a call with a misplaced tensor does not run.
+        // SAFETY: at its own address the tensor is valid. Elsewhere, or null, it is refused unread.
         buffers[moved] = unsafe { Buffer::new(to.cast(), lengths[moved]) };
         let [input, residual, weight, bias, scale, output, new_residual, block_scales] = buffers;
         let norm = Norm {
@@ -73,7 +70,7 @@ fn a_repeated_call_is_refused_for_each_misplaced_tensor() {
             quant: Quant::Nvfp4 { scale, block_scales },
         };
         let call = Call::plain(AllReduceRmsNorm, DataType::Fp32, &group, [1, 16], input, output);
-        caller.run(&Call { norm: Some(norm), ..call }, Stream::DEFAULT)
+        channel.run(&Call { norm: Some(norm), ..call }, Stream::DEFAULT)
     };
     let address = |at: usize| tensors[at].buffer().address().cast_const();
     for (at, name) in names.into_iter().enumerate() {

@@ -1,4 +1,4 @@
-//! Many calls of one context, which keeps its checks and its launch from one to the next.
+//! Calls that are much like earlier ones, whose checks and launches the channel has kept.
 
 use mdtrt_comm::Collective::AllGather;
 use mdtrt_comm::DataType::{Fp4, Fp8};

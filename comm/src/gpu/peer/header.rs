@@ -1,6 +1,6 @@
 //! A call's [`Header`] as the words that kernels carry.
 
-use mdtrt_kernels::HEADER_WORDS;
+use mdtrt_kernels::{HEADER_WORDS, Route};
 
 use crate::{Call, Collective, DataType, Fusion, Header, ReduceOp};
 
@@ -38,6 +38,13 @@ pub(super) fn unpack(words: Words, members: &[u32]) -> Option<Header> {
         outer: whole(outer_low, outer_high),
         inner: whole(inner_low, inner_high),
     })
+}
+
+/// Makes `route` that of the same call with another `tag`.
+pub(super) fn set_tag(route: &mut Route, tag: u32) {
+    let [_kind, _root, _order, word, ..] = &mut route.header;
+    *word = tag;
+    route.signature = signature(&route.header);
 }
 
 /// A 62-bit hash, leaving the lowest bit of each word for a tag.
@@ -98,6 +105,13 @@ mod tests {
                             has_product,
                         };
                         assert_eq!(unpack(pack(&call), group.members()), Some(call.header()));
+                        let mut route =
+                            Route { header: pack(&Call { tag: 7, ..call }), ..Route::default() };
+                        set_tag(&mut route, tag);
+                        assert_eq!(
+                            (route.header, route.signature),
+                            (pack(&call), signature(&pack(&call)))
+                        );
                         assert!(signatures.insert(signature(&pack(&call))), "{}", call.header());
                     }
                 }

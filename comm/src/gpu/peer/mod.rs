@@ -118,16 +118,16 @@ impl Launches {
     }
 
     /// # Safety
-    /// `call` must be validated, and differ only in its addresses from the one that these were made
-    /// for. This must run within the lease on the same `links`.
+    /// `call` must be validated, and differ only in its tag and addresses from the one that these
+    /// were made for. This must run within the lease on the same `links`.
     unsafe fn queue(&mut self, links: &Links, call: &Call, stream: Stream) -> Result<()> {
-        // SAFETY: the lease enters the context, and keeps the links, which were sized for their
-        // planner. The roll call touches no tensor.
-        unsafe {
-            if let Some(roll_call) = &mut self.roll_call {
-                roll_call.queue(&links.module, call, stream)?;
-            }
-            self.whole.queue(&links.module, call, stream)
-        }
+        let mut queue = |launch: &mut Launch| {
+            header::set_tag(launch.route_mut(), call.tag);
+            // SAFETY: the lease enters the context, and keeps the links, which were sized for their
+            // planner. The roll call touches no tensor.
+            unsafe { launch.queue(&links.module, call, stream) }
+        };
+        self.roll_call.as_mut().map_or(Ok(()), &mut queue)?;
+        queue(&mut self.whole)
     }
 }

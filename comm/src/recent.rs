@@ -1,44 +1,52 @@
-//! Spares a call the checks and the planning that the one before it has had.
+//! Spares a call the checks and the planning that one like it has had.
 //!
-//! A layer's calls mostly differ in nothing but their addresses, and that work is most of what
-//! mdtrt adds to a launch.
+//! That work is most of what mdtrt would add to a launch, and a model's calls mostly differ in
+//! nothing but their tags and addresses. The channel remembers, and not each layer, so that this
+//! stays in the CPU's cache and a new shape is planned once.
 
 use crate::gpu::Launches;
 use crate::validate::validate;
-use crate::{Buffer, Call, Channel, Collective, DataType, Norm, Quant, Result, Stream};
+use crate::{Buffer, Call, Collective, DataType, Norm, Quant, Result};
 
-/// A channel in the hands of one layer.
-pub struct Caller {
-    channel: Channel,
-    /// Of the last valid call.
+/// Enough for the kinds of call that take turns in a model.
+const KINDS: usize = 4;
+
+/// A channel's latest kinds of valid call.
+pub(crate) struct Recent {
+    kinds: [Kind; KINDS],
+    oldest: usize,
+}
+
+struct Kind {
     form: Option<Form>,
     ranks: Vec<u32>,
-    /// What the transport has made of that form, if it has a use for this.
+    /// What the transport has made of such a call, if it has a use for this.
     launches: Option<Launches>,
 }
 
-impl Caller {
-    /// One that has made no call yet.
-    pub fn new(channel: Channel) -> Self {
-        Self { channel, form: None, ranks: Vec::new(), launches: None }
+impl Recent {
+    pub fn new(members: &[u32]) -> Self {
+        let unused = |_| Kind { form: None, ranks: members.into(), launches: None };
+        Self { kinds: std::array::from_fn(unused), oldest: 0 }
     }
 
-    /// The channel.
-    #[inline]
-    pub fn channel(&self) -> &Channel {
-        &self.channel
-    }
-
-    /// As [`Channel::run`].
-    pub fn run(&mut self, call: &Call, stream: Stream) -> Result<()> {
+    /// As [`validate`]. Returns the place for the launches of calls like this one.
+    pub fn validate(&mut self, call: &Call, members: &[u32]) -> Result<&mut Option<Launches>> {
         let (form, tensors) = split(call);
-        let repeats = self.form.as_ref() == Some(&form) && self.ranks == call.group.ranks();
-        if !repeats || !are_well_placed(&tensors) {
-            validate(call, None, self.channel.members())?;
-            (self.form, self.launches) = (Some(form), None);
-            call.group.ranks().clone_into(&mut self.ranks);
+        let is_like = |it: &Kind| it.form.as_ref() == Some(&form) && it.ranks == call.group.ranks();
+        let known = self.kinds.iter().position(is_like);
+        if known.is_none() || !are_well_placed(&tensors) {
+            validate(call, None, members)?;
         }
-        self.channel.run_valid(call, &mut self.launches, stream)
+        let at = known.unwrap_or_else(|| {
+            let at = self.oldest;
+            let kind = &mut self.kinds[at];
+            (kind.form, kind.launches) = (Some(form), None);
+            call.group.ranks().clone_into(&mut kind.ranks);
+            self.oldest = (at + 1) % KINDS;
+            at
+        });
+        Ok(&mut self.kinds[at].launches)
     }
 }
 
@@ -46,12 +54,11 @@ impl Caller {
 type Tensors<'a> = [Buffer<'a>; 8];
 const FIRST_OUTPUT: usize = 5;
 
-/// All of a call but its group and its addresses.
+/// All of a call but its group, its tag and its addresses.
 #[derive(PartialEq)]
 struct Form {
     collective: Collective,
     dtype: DataType,
-    tag: u32,
     piece: [usize; 2],
     has_product: bool,
     norm: Option<NormForm>,
@@ -70,8 +77,18 @@ struct NormForm {
 
 // The patterns name every field, so that a new one cannot be left out of the form.
 fn split<'a>(call: &Call<'a>) -> (Form, Tensors<'a>) {
-    let Call { collective, dtype, group: _, tag, outer, inner, input, output, norm, has_product } =
-        *call;
+    let Call {
+        collective,
+        dtype,
+        group: _,
+        tag: _,
+        outer,
+        inner,
+        input,
+        output,
+        norm,
+        has_product,
+    } = *call;
     let none = Buffer::EMPTY;
     let (norm, tensors) = match norm {
         None => (None, [input, none, none, none, none, output, none, none]),
@@ -97,7 +114,7 @@ fn split<'a>(call: &Call<'a>) -> (Form, Tensors<'a>) {
         }
     };
     let (piece, lengths) = ([outer, inner], tensors.map(Buffer::len));
-    (Form { collective, dtype, tag, piece, has_product, norm, lengths }, tensors)
+    (Form { collective, dtype, piece, has_product, norm, lengths }, tensors)
 }
 
 /// Whether the addresses are as [`validate`] wants them.
@@ -116,7 +133,7 @@ mod tests {
 
     /// With empty tensors, so that their lengths tell none of these apart.
     #[test]
-    fn all_but_the_addresses_is_in_the_form() {
+    fn all_but_the_tag_and_the_addresses_is_in_the_form() {
         let (group, bytes) = (&Group::new(vec![0]).unwrap(), [0_u8; 2]);
         // SAFETY: no call runs.
         let [here, there] =
@@ -137,7 +154,6 @@ mod tests {
             plain,
             Call { collective: Collective::AllToAll, ..plain },
             Call { dtype: DataType::Bf16, ..plain },
-            Call { tag: 1, ..plain },
             Call { outer: 1, ..plain },
             Call { inner: 1, ..plain },
             Call { has_product: true, ..plain },
@@ -150,7 +166,7 @@ mod tests {
             fused(Norm { quant: Quant::Nvfp4 { scale: here, block_scales: here }, ..norm }),
         ];
         for (at, call) in calls.iter().enumerate() {
-            let moved = split(&Call { input: there, output: there, ..*call }).0;
+            let moved = split(&Call { tag: 1, input: there, output: there, ..*call }).0;
             assert_eq!(calls.iter().position(|other| split(other).0 == moved), Some(at));
         }
     }
