@@ -62,13 +62,18 @@ class Comparison {
   void time_host() {
     const Ours ours(harness_, layers());
     const Case c{1, 4096, false};
+    Case changing = c;
     const EmptyKernel empty;
     const std::pair<const char*, EnqueueLayer> variants[] = {
         {"launch", [&](int r, int, int) { empty.launch(harness_.ranks[r].stream); }},
         {"new addresses",
          [&](int r, int layer, int pass) { ours.fused(r, c, layer, pass * c.elements()); }},
         {"new shape",
-         [&](int r, int layer, int pass) { ours.fused(r, {2 - pass, c.hidden, false}, layer); }},
+         [&](int r, int layer, int) {
+           // More shapes take turns than a channel remembers.
+           if (r == 0 && layer == 0) changing.tokens = changing.tokens % 7 + 1;
+           ours.fused(r, changing, layer);
+         }},
     };
     std::map<const char*, std::vector<float>> times;
     for (int round = 0; round < 101; ++round) {

@@ -77,7 +77,7 @@ def print_summary(times: Times) -> None:
         "Host µs in `enqueue`, beyond launching an empty kernel": [
             host["new addresses"] - host["launch"] for host in times["host"].values()
         ],
-        "The same for the first call with a new shape": [
+        "The same when each pass over the layers has a new shape": [
             host["new shape"] - host["launch"] for host in times["host"].values()
         ],
     }

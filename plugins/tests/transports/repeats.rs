@@ -4,6 +4,7 @@ use mdtrt_comm::Collective::AllGather;
 use mdtrt_comm::DataType::{Fp4, Fp8};
 
 use crate::case::{Case, Norm};
+use crate::channels::assert_fails;
 use crate::job::{Job, Transport, tests};
 
 const PAIR: &[u32] = &[0, 1];
@@ -45,4 +46,15 @@ fn a_context_follows_its_tensors_as_they_move_and_change_shape(transport: Transp
             }
         });
     }
+}
+
+tests!(a_kept_roll_call_carries_the_new_tag: peer);
+fn a_kept_roll_call_carries_the_new_tag(transport: Transport) {
+    // Between processes, a large grid on a second channel has a roll call.
+    let case = |rows, tag| Case { channel: 1, tag, ..Case::norm(rows, 8192, PAIR) };
+    Job::new(transport, 2).in_processes().run(|rank| {
+        rank.check(&case(300, 11));
+        let (rows, tag) = [(300, 22), (301, 33)][rank.rank as usize];
+        assert_fails(rank.attempt(&case(rows, tag)), &["tag 22", "tag 33"]);
+    });
 }
