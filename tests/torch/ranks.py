@@ -8,6 +8,7 @@ import os
 import sys
 import time
 from collections.abc import Iterator
+from multiprocessing import forkserver
 from multiprocessing.connection import wait
 from pathlib import Path
 from unittest import mock
@@ -32,6 +33,8 @@ _PRELOAD = [
     "transformers.models.llama.modeling_llama",
     "pytest",
 ]
+# Those imports look for GPUs, and a fork cannot use a driver that has started, even with none.
+_WITHOUT_CUDA = {"CUDA_VISIBLE_DEVICES": "", "PYTORCH_NVML_BASED_CUDA_CHECK": "1"}
 
 
 def python_path(*first):
@@ -40,9 +43,15 @@ def python_path(*first):
 
 
 def on_ranks(count, work, *arguments, start="forkserver", **variables):
-    """Calls `work(*arguments)` in `count` processes that have torchrun's variables."""
+    """Calls `work(*arguments)` in `count` processes that have torchrun's variables.
+
+    Ranks that need a GPU must be started with "spawn".
+    """
     context = multiprocessing.get_context(start)
-    context.set_forkserver_preload(_PRELOAD)
+    if start == "forkserver":
+        forkserver.set_forkserver_preload(_PRELOAD)
+        with mock.patch.dict(os.environ, _WITHOUT_CUDA):
+            forkserver.ensure_running()
     store = dist.TCPStore("127.0.0.1", 0, is_master=True, wait_for_workers=False)
     shared = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": store.port, "WORLD_SIZE": count}
     shared |= {"LOCAL_WORLD_SIZE": count, "TORCHELASTIC_USE_AGENT_STORE": True} | variables
