@@ -29,7 +29,7 @@ class Gpu:
     """This rank's GPU, and a stream on it. Use it inside `with`, which makes it current."""
 
     def __init__(self) -> None:
-        device = _call("cuDeviceGet", _local_rank() % _device_count())
+        device = _call("cuDeviceGet", local_rank() % _device_count())
         self._context = _call("cuDevicePrimaryCtxRetain", device)
         with self:
             non_blocking = 1
@@ -67,7 +67,8 @@ class Gpu:
             self.synchronize()
 
 
-def _local_rank() -> int:
+def local_rank() -> int:
+    """This process's place among its machine's ranks, as the launcher says."""
     for name in _LOCAL_RANK_VARIABLES:
         if value := os.environ.get(name):
             if not value.isdecimal():

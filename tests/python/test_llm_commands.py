@@ -130,8 +130,9 @@ def test_the_reason_for_not_using_tensorrt_is_the_cause(
     (tmp_path / "sitecustomize.py").write_text(FAULTY_RANK + FAULTS[cause])
     monkeypatch.setenv("PYTHONPATH", str(tmp_path), prepend=os.pathsep)
     monkeypatch.setattr(_generate, "has_gpu", lambda: True)
+    monkeypatch.setattr(_generate, "_why_not_torch", lambda: None)
     runner, reason = _generate._choose_runner(saved, read_manifest(saved))
-    assert runner == "cuda" and cause in reason
+    assert runner == "torch" and cause in reason
     assert "Traceback" not in reason and "warning" not in reason
 
 

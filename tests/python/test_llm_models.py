@@ -2,40 +2,14 @@
 
 import numpy as np
 import pytest
-import torch
 
 from mdtrt.llm._build import build
 from mdtrt.llm._folder import read_manifest
 from mdtrt.llm._runners import evaluator_step
 from support import logits_after_each, on_threads, reference_logits
-from tiny import save_checkpoint
+from tiny import VARIANTS, save_checkpoint
 
 PIECES = [[100, 0, 47, 48, 63, 64, 5], [96, 31, 32], [15], [80]]
-LLAMA3_ROPE = {
-    "rope_type": "llama3",
-    "rope_theta": 100.0,
-    "factor": 8.0,
-    "low_freq_factor": 1.0,
-    "high_freq_factor": 4.0,
-    "original_max_position_embeddings": 32,
-}
-VARIANTS = {
-    "llama-biases": {"attention_bias": True, "mlp_bias": True, "dtype": torch.float16},
-    "llama3": {"rope_parameters": LLAMA3_ROPE, "tie_word_embeddings": True, "file_size": "50KB"},
-    "mistral": {"family": "Mistral", "sliding_window": 4, "dtype": torch.bfloat16},
-    "mistral-alternating": {
-        "family": "Mistral",
-        "sliding_window": 4,
-        "layer_types": ["sliding_attention", "full_attention"],
-    },
-    "qwen2": {
-        "family": "Qwen2",
-        "use_sliding_window": True,
-        "sliding_window": 3,
-        "max_window_layers": 1,
-    },
-    "qwen3": {"family": "Qwen3", "head_dim": 16},
-}
 
 
 def check(checkpoint, folder, ranks, dtype="fp32", engines=False, tolerance=1e-4):

@@ -13,6 +13,31 @@ SIZES = {
     "max_position_embeddings": 64,
     "eos_token_id": None,
 }
+LLAMA3_ROPE = {
+    "rope_type": "llama3",
+    "rope_theta": 100.0,
+    "factor": 8.0,
+    "low_freq_factor": 1.0,
+    "high_freq_factor": 4.0,
+    "original_max_position_embeddings": 32,
+}
+VARIANTS = {
+    "llama-biases": {"attention_bias": True, "mlp_bias": True, "dtype": torch.float16},
+    "llama3": {"rope_parameters": LLAMA3_ROPE, "tie_word_embeddings": True, "file_size": "50KB"},
+    "mistral": {"family": "Mistral", "sliding_window": 4, "dtype": torch.bfloat16},
+    "mistral-alternating": {
+        "family": "Mistral",
+        "sliding_window": 4,
+        "layer_types": ["sliding_attention", "full_attention"],
+    },
+    "qwen2": {
+        "family": "Qwen2",
+        "use_sliding_window": True,
+        "sliding_window": 3,
+        "max_window_layers": 1,
+    },
+    "qwen3": {"family": "Qwen3", "head_dim": 16},
+}
 
 
 def save_checkpoint(folder, family="Llama", dtype=torch.float32, file_size="1GB", **options):

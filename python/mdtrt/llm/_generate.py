@@ -26,9 +26,11 @@ from mdtrt.llm._text import load_tokenizer, render_chat
 
 _RUNNER_NAMES = {
     "tensorrt": "the TensorRT engines",
+    "torch": "the ONNX models on the GPU through torch, decoding in CUDA graphs",
     "cuda": "the ONNX models in the Evaluator, with collectives on the GPU",
     "cpu": "the ONNX models in the Evaluator, on the CPU",
 }
+_TRY_TORCH = "import torch; torch.ones(1, device='cuda').item()"
 
 
 def generate(folder: Path, prompt: str, max_tokens: int, chat: bool, as_json: bool) -> None:
@@ -37,19 +39,20 @@ def generate(folder: Path, prompt: str, max_tokens: int, chat: bool, as_json: bo
     prompt_ids = _encode(folder, manifest, tokenizer, prompt, chat)
     runner, reason = _choose_runner(folder, manifest)
     room = manifest.context - len(prompt_ids)
-    job = Job(str(folder.resolve()), runner, prompt_ids, min(max_tokens, room))
+    count = min(max_tokens, room)
+    job = Job(str(folder.resolve()), runner, "cuda" if has_gpu() else "cpu", prompt_ids, count)
 
     ids: list[int] = []
     times: list[float] = []
-    text, transport = "", None
+    text, how = "", {}
     # Whether a token starts with a space can depend on those before it.
     stream = tokenizers.decoders.DecodeStream(ids=prompt_ids, skip_special_tokens=True)
     with _ranks(job, manifest.ranks) as lines:
         for message in map(json.loads, lines):
+            how = message["how"]
             if not ids:
-                transport = message["transport"]
                 _say(
-                    f"{manifest.ranks} rank(s) on the {transport} transport run "
+                    f"{manifest.ranks} rank(s) on the {how['transport']} transport run "
                     f"{_RUNNER_NAMES[runner]}{reason}"
                 )
             ids.append(message["token"])
@@ -66,10 +69,7 @@ def generate(folder: Path, prompt: str, max_tokens: int, chat: bool, as_json: bo
     gaps = [later - earlier for earlier, later in itertools.pairwise(times)]
     seconds = statistics.fmean(gaps) if gaps else None
     result = {"token_ids": ids, "text": text, "stop": stop, "seconds_per_token": seconds}
-    print(
-        json.dumps(result | {"runner": runner, "transport": transport}) if as_json else "",
-        flush=True,
-    )
+    print(json.dumps(result | {"runner": runner} | how) if as_json else "", flush=True)
     if stop == "context":
         _say(f"stopped at the context of {manifest.context} tokens; `build --context` sets it")
     if seconds:
@@ -98,25 +98,46 @@ def _encode(
 
 
 def _choose_runner(folder: Path, manifest: Manifest) -> tuple[Runner, str]:
-    """One choice for all ranks, and why it is not TensorRT."""
+    """One choice for all ranks, and why it is not a faster one."""
     if not has_gpu():
         return "cpu", " (there is no GPU)"
+    if not (no_engines := _why_not_tensorrt(folder, manifest)):
+        return "tensorrt", ""
+    if not (no_torch := _why_not_torch()):
+        return "torch", f" ({no_engines})"
+    return "cuda", f" ({no_engines}. {no_torch})"
+
+
+def _why_not_tensorrt(folder: Path, manifest: Manifest) -> str | None:
     if not all(rank_file(folder, rank, "plan").is_file() for rank in range(manifest.ranks)):
-        return "cuda", " (the folder has no engines)"
+        return "the folder has no engines"
     # Only trying tells whether TensorRT accepts these engines on these GPUs, and it may crash.
+    job = Job(str(folder.resolve()), "tensorrt", "cuda", [], 0)
     with tempfile.TemporaryFile("w+", errors="replace") as log:
         try:
-            with _ranks(
-                Job(str(folder.resolve()), "tensorrt", [], 0), manifest.ranks, log
-            ) as lines:
+            with _ranks(job, manifest.ranks, log) as lines:
                 lines.read()
         except Error as error:
             log.seek(0)
             cause = _cause(log.read()) or str(error)
             if str(manifest.tensorrt).startswith("tensorrt_rtx"):
                 cause += "; for a data-centre GPU, `pip install tensorrt` and build again"
-            return "cuda", f" (TensorRT cannot run the engines: {cause})"
-    return "tensorrt", ""
+            return f"TensorRT cannot run the engines: {cause}"
+    return None
+
+
+def _why_not_torch() -> str | None:
+    # A CUDA build may still not suit the driver or the GPU. Trying here would keep a context.
+    trial = subprocess.run(
+        [sys.executable, "-c", _TRY_TORCH], capture_output=True, text=True, errors="replace"
+    )
+    if not trial.returncode:
+        return None
+    cause = _cause(trial.stderr) or f"it ended with status {trial.returncode}"
+    return (
+        "To run all of the model on the GPU, `pip install torch` in a CUDA build that suits "
+        f"the driver; torch cannot use the GPU: {cause}"
+    )
 
 
 def _cause(log: str) -> str:

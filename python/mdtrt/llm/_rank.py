@@ -1,6 +1,7 @@
 """One rank's process, which `generate` starts. Rank 0 prints each token as a line of JSON."""
 
 import contextlib
+import dataclasses
 import json
 import os
 import signal
@@ -13,27 +14,40 @@ import numpy as np
 from mdtrt._error import Error
 from mdtrt._world import World
 from mdtrt.llm._folder import Manifest, read_manifest
-from mdtrt.llm._job import Job
+from mdtrt.llm._job import GraphCounts, Job
 from mdtrt.llm._runners import Step, engine_step, evaluator_step
 
 
 def main(job_file: str, rank: int) -> None:
     job = Job(**json.loads(Path(job_file).read_bytes()))
-    folder = Path(job.folder)
-    manifest = read_manifest(folder)
+    manifest = read_manifest(Path(job.folder))
     # Polygraphy logs to stdout, which must carry only tokens.
     report = os.fdopen(os.dup(1), "w")
     os.dup2(2, 1)
     with (
-        World(memory="host" if job.runner == "cpu" else "gpu") as world,
-        engine_step(folder, rank, manifest)
-        if job.runner == "tensorrt"
-        else contextlib.nullcontext(evaluator_step(folder, rank, manifest, job.runner)) as step,
+        World(memory="host" if job.device == "cpu" else "gpu") as world,
+        _runner(job, rank, manifest) as (step, counts),
     ):
         for token in _decode(step, job, manifest):
             if rank == 0:
-                message = {"token": token, "transport": world.transport}
+                how = {"transport": world.transport, **dataclasses.asdict(counts)}
+                message = {"token": token, "how": how}
                 print(json.dumps(message), file=report, flush=True)
+
+
+@contextlib.contextmanager
+def _runner(job: Job, rank: int, manifest: Manifest) -> Iterator[tuple[Step, GraphCounts]]:
+    folder = Path(job.folder)
+    if job.runner == "tensorrt":
+        with engine_step(folder, rank, manifest) as step:
+            yield step, GraphCounts()
+    elif job.runner == "torch":
+        from mdtrt.llm._torch_runner import TorchStep  # The other runners need no torch.
+
+        torch_step = TorchStep(folder, rank, manifest, job.device)
+        yield torch_step, torch_step.counts
+    else:
+        yield evaluator_step(folder, rank, manifest, job.device), GraphCounts()
 
 
 def _decode(step: Step, job: Job, manifest: Manifest) -> Iterator[int]:

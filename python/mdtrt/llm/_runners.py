@@ -1,4 +1,4 @@
-"""The two ways to run a rank's model. Each keeps the cache, and turns new tokens into logits."""
+"""The runners that need no torch. Each keeps the cache, and turns new tokens into logits."""
 
 import contextlib
 import os
