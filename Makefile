@@ -1,5 +1,6 @@
 # make build   the library and the command in target/release, and .venv with the Python package
 # make demo    a real model across three ranks
+# make demo-gpu  the same in CUDA graphs on peer and shm, against transformers; CHECKPOINT=folder
 # make test    lint, test-rust, test-cpp and test-python; each is a target too
 # make test-slow  what is too slow for that: clean installs, and a real model at more rank counts
 # make test-torch tests/torch on each later torch; `make test-torch2.16` on one
@@ -57,7 +58,7 @@ endif
 step = @printf '\n==> %s\n' "$(1)"
 
 .PHONY: bench build library demo test lint format test-rust test-cpp test-python fuzz clean
-.PHONY: wheel install test-slow test-torch report
+.PHONY: demo-gpu wheel install test-slow test-torch report
 .NOTPARALLEL:
 .DELETE_ON_ERROR:
 
@@ -77,6 +78,9 @@ install: library
 
 demo: build
 	"$(BIN)/python" examples/demo.py
+
+demo-gpu: build $(STAMPS)/test
+	"$(BIN)/python" examples/demo_gpu.py $(if $(CHECKPOINT),"$(patsubst ~/%,$(HOME)/%,$(CHECKPOINT))")
 
 test: lint test-rust test-cpp test-python
 
