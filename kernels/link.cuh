@@ -16,12 +16,19 @@
 // member has finished reading the step before, so the next step may overwrite that half. It also
 // shows a mismatch before any data is used, at a place that depends on neither size nor algorithm:
 // warp 0's first label.
+//
+// Mailboxes in host memory are as near to one member as to another. So there a line that all get
+// alike is a *common line*: written once, to the sender's own place in its own mailbox, and read
+// from there by all. Its labels travel as any others.
 #pragma once
 
 #include "fault.cuh"
 #include "team.cuh"
 
 namespace mdtrt {
+
+// What the members get from one sender in a step. Only the route says whether to make use of that.
+enum class Receivers { kGetTheirOwn, kGetTheSame };
 
 // All lanes of a warp call each method together, each with the slots in which it has bytes. Lane
 // i < SLOTS looks after slot i's label.
@@ -42,6 +49,7 @@ class Link {
     if (is_alone()) return;
     if (lane_id() < SLOTS) label_tags_ = atomicExch(&saved_tags(LANES + place_), kInUse);
     line_tags_ = atomicExch(&saved_tags(lane_id()), kLinesInUse);
+    if (writes_once()) common_tags_ = saved_tags(LANES + SLOTS + lane_id());
     health_ = system_load(health_of(route_));
     if ((warp_ | lane_id() | route_.is_counted) == 0) {
       increment(route_.counters + offsetof(Counters, calls));
@@ -52,38 +60,48 @@ class Link {
     if (is_alone()) return;
     saved_tags(lane_id()) = line_tags_;
     if (lane_id() < SLOTS) saved_tags(LANES + place_) = label_tags_;
+    if (writes_once()) saved_tags(LANES + SLOTS + lane_id()) = common_tags_;
     if (failed()) report(route_, fault_);
   }
 
   // Starts a step: pushes the remote ones among `slots`. Slot i holds the same as slot i %
   // kDistinct.
   template <uint32_t kDistinct = SLOTS>
-  MDTRT_INLINE void send(const Slots& values, uint32_t slots) {
+  MDTRT_INLINE void send(const Slots& values, uint32_t slots, Receivers receivers) {
     const bool is_refused = (label_tags_ & kInUse) | (line_tags_ == kLinesInUse) | health_;
     if (ballot(is_refused && !failed())) fail(claim(route_, FAULT_IN_USE));
-    const uint32_t lines = slots & remote_slots_;
+    uint32_t lines = slots & remote_slots_;
     const bool labelled = flip_label(lines, kLabelOut);
-    const uint32_t line_tags = flip_lines(lines, kLinesOutAt);
     const uint32_t half = current_half();
-    const uint32_t at = line_offset(half);
+    const bool is_common = is_written_once(receivers);
+    if (is_common && lines) lines ^= slots;
+    const uint32_t line_tags = flip_lines(lines, is_common, kLinesOutAt, half);
+    const uint32_t at = line_offset(half), last_slots = Team::kIsFixed ? 0 : route_.last_slots;
+    const auto store_line = [&](uint32_t i, uint32_t wanted) {
+      const uint32_t tag = line_tags >> i;
+      system_store(route_.line_out[i] + at, with_low_bits(values[i % kDistinct], tag, tag),
+                   has(wanted, i));
+    };
 
     Vector label{0, route_.signature[0], 0, route_.signature[1]};
 #pragma unroll
     for (uint32_t i = 0; i < Team::kSlots; ++i) {
-      const Vector value = values[i % kDistinct];
-      const uint32_t tag = line_tags >> i;
-      system_store(route_.line_out[i] + at, with_low_bits(value, tag, tag), has(lines, i));
+      store_line(i, lines & ~last_slots);
       if (i >= kDistinct) continue;
-      const uint32_t first = ballot(value.x & 1), second = ballot(value.z & 1);
+      const uint32_t first = ballot(values[i].x & 1), second = ballot(values[i].z & 1);
       if (i == 0 || lane_id() % kDistinct == i) label.x = first, label.z = second;
+    }
+    if (last_slots) {
+#pragma unroll
+      for (uint32_t i = 0; i < Team::kSlots; ++i) store_line(i, lines & last_slots);
     }
     if (label_tags_ & kLabelOut) label.y |= 1, label.w |= 1;
     system_store(label_out_ + label_offset(half), label, labelled);
   }
 
   // Ends the step: replaces the remote ones among `slots`. After a fault, poisons all slots.
-  MDTRT_INLINE void receive(Slots& values, uint32_t slots) {
-    if (!is_alone()) poll(values, slots & remote_slots_);
+  MDTRT_INLINE void receive(Slots& values, uint32_t slots, Receivers receivers) {
+    if (!is_alone()) poll(values, slots & remote_slots_, is_written_once(receivers));
     // Not before now: until this block's peers are known to run, the next kernel could take the
     // room that they, or another channel's blocks, need.
     let_next_kernel_start();
@@ -97,29 +115,31 @@ class Link {
   // A lane's line tags: two bytes for the half in use, with a bit for each place, and two for the
   // other half. All ones is free as a mark, since those of a member's own places stay 0.
   static constexpr uint32_t kLinesOutAt = 0, kLinesInAt = SLOTS, kLinesInUse = ~0u;
+  // Its tags for common lines are a byte for each half, in order, with a bit for each place.
   // A slot's label tags: two for the half in use, two for the other half, and two flags.
   static constexpr uint32_t kLabelOut = 1, kLabelIn = 2, kSecondHalf = 0x10, kInUse = 0x20;
 
-  MDTRT_INLINE void poll(Slots& values, uint32_t lines) {
+  MDTRT_INLINE void poll(Slots& values, uint32_t lines, bool is_common) {
     const bool labelled = flip_label(lines, kLabelIn);
-    const uint32_t line_tags = flip_lines(lines, kLinesInAt);
     const uint32_t label_tag = (label_tags_ & kLabelIn) != 0;
     const uint32_t half = current_half();
-    const uint64_t lines_in = route_.mailboxes + line_offset(half);
+    const uint32_t line_tags = flip_lines(lines, is_common, kLinesInAt, half);
+    const uint32_t at = line_offset(half);
     const uint64_t label_in = route_.mailboxes + label_offset(half) + place_ * LABEL_BYTES;
 
     Vector label;
-    uint32_t lines_missing = lines;
-    bool lines_due = !route_.labels_first;
+    uint32_t lines_missing = lines, labels_missing = kAllLanes;
+    bool lines_due = route_.eager_polls;
     Wait wait;
     for (uint32_t polls = 1;; ++polls) {
-      label = system_load_vector(label_in);
-      if (lines_due) lines_missing = read_lines(values, lines_in, lines_missing, line_tags);
+      // Over PCIe, every read takes room from the writes.
+      if (Team::kIsFixed || labels_missing) label = system_load_vector(label_in);
+      if (lines_due) lines_missing = read_lines(values, is_common, at, lines_missing, line_tags);
       const bool label_missing = labelled && ((label.y ^ label_tag) | (label.w ^ label_tag)) & 1;
       const bool foreign = ((label.y ^ route_.signature[0]) | (label.w ^ route_.signature[1])) > 1;
       if (!ballot(label_missing | (labelled & foreign) | (lines_missing != 0))) break;
 
-      const uint32_t labels_missing = ballot(label_missing);
+      labels_missing = ballot(label_missing);
       const uint32_t mismatched = ballot(labelled && !label_missing && foreign);
       if (mismatched || polls % kPollsPerInspection == 0) {
         const uint32_t late_lines = __reduce_or_sync(kAllLanes, lines_due ? lines_missing : 0);
@@ -129,7 +149,7 @@ class Link {
           break;
         }
       }
-      lines_due |= !labels_missing;
+      lines_due = !labels_missing || polls < route_.eager_polls;
     }
 
     const uint32_t beyond_end = in_any_lane(lines) & ~lines;
@@ -145,12 +165,19 @@ class Link {
   }
 
   // Reads this lane's vector of each of `slots`, and returns those that are not new yet.
-  MDTRT_INLINE uint32_t read_lines(Slots& values, uint64_t lines_in, uint32_t slots,
+  MDTRT_INLINE uint32_t read_lines(Slots& values, bool is_common, uint32_t at, uint32_t slots,
                                    uint32_t line_tags) const {
+    const auto read_each = [&](auto address_of) {
 #pragma unroll
-    for (uint32_t i = 0; i < Team::kSlots; ++i) {
-      const uint64_t address = lines_in + Team::place(route_, i) * LINE_BYTES;
-      if (has(slots, i)) values[i] = system_load_vector(address);
+      for (uint32_t i = 0; i < Team::kSlots; ++i) {
+        if (has(slots, i)) values[i] = system_load_vector(address_of(i));
+      }
+    };
+    if (is_common) {
+      read_each([&](uint32_t i) { return route_.common_in[i] + at; });
+    } else {
+      const uint64_t lines_in = route_.mailboxes + at;
+      read_each([&](uint32_t i) { return lines_in + Team::place(route_, i) * LINE_BYTES; });
     }
     uint32_t first = 0, second = 0;
 #pragma unroll
@@ -167,6 +194,12 @@ class Link {
 
   MDTRT_INLINE bool is_alone() const { return Team::members(route_) == 1; }
 
+  MDTRT_INLINE bool writes_once() const { return !Team::kIsFixed && route_.writes_once; }
+
+  MDTRT_INLINE bool is_written_once(Receivers receivers) const {
+    return receivers == Receivers::kGetTheSame && writes_once();
+  }
+
   // The first lane has bytes in every line. Fixed teams have no short lines.
   static MDTRT_INLINE uint32_t in_any_lane(uint32_t lines) {
     return Team::kIsFixed ? lines : __shfl_sync(kAllLanes, lines, 0);
@@ -179,16 +212,22 @@ class Link {
     return has(labels, lane_id());
   }
 
-  // Flips the tags of `lines` in the byte at bit `at`, and returns that byte's tags by slot.
-  MDTRT_INLINE uint32_t flip_lines(uint32_t lines, uint32_t at) {
+  // Flips the tags of `lines`, and returns all slots' tags. Unless they are common, `at` says
+  // whether they are sent or received.
+  MDTRT_INLINE uint32_t flip_lines(uint32_t lines, bool is_common, uint32_t at, uint32_t half) {
+    return is_common ? flip(common_tags_, lines, half * SLOTS) : flip(line_tags_, lines, at);
+  }
+
+  // The same for the byte at bit `at` of `tags`.
+  MDTRT_INLINE uint32_t flip(uint32_t& tags, uint32_t lines, uint32_t at) const {
     // Then each slot's place is its number.
-    if (Team::kIsFixed && Team::kSlots == SLOTS) return (line_tags_ ^= lines << at) >> at;
+    if (Team::kIsFixed && Team::kSlots == SLOTS) return (tags ^= lines << at) >> at;
     uint32_t by_slot = 0;
 #pragma unroll
     for (uint32_t i = 0; i < Team::kSlots; ++i) {
       const uint32_t bit = 1u << at << Team::place(route_, i);
-      if (has(lines, i)) line_tags_ ^= bit;
-      if (line_tags_ & bit) by_slot |= 1u << i;
+      if (has(lines, i)) tags ^= bit;
+      if (tags & bit) by_slot |= 1u << i;
     }
     return by_slot;
   }
@@ -218,6 +257,7 @@ class Link {
   uint32_t remote_slots_ = route_.remote_slots;
   uint32_t line_tags_ = 0;
   uint32_t label_tags_ = 0;
+  uint32_t common_tags_ = 0;
   uint32_t health_ = HEALTHY;
   Fault fault_ = 0;
 };

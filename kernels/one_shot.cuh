@@ -21,9 +21,9 @@ struct OneShot {
                                       Meanwhile meanwhile) {
     const uint32_t slots = low_bits(lines) * Team::first_slots(link.route());
     repeat(values, Team::depth(link.route()));
-    link.template send<Team::kDepth>(values, slots);
+    link.template send<Team::kDepth>(values, slots, Receivers::kGetTheSame);
     meanwhile();
-    link.receive(values, slots);
+    link.receive(values, slots, Receivers::kGetTheSame);
     combine(0);
   }
 };

@@ -42,8 +42,9 @@ MDTRT_INLINE void exchange_pieces(const PiecesParams& p) {
     });
     if (same_for_all) repeat(values, depth);
 
-    link.send(values, p.sent_slots & present);
-    link.receive(values, p.received_slots & present);
+    // The host lets a call write once only if that holds.
+    link.send(values, p.sent_slots & present, Receivers::kGetTheSame);
+    link.receive(values, p.received_slots & present, Receivers::kGetTheSame);
     if (!p.received_slots && !link.failed()) {
 #pragma unroll
       for (Vector& value : values) value = {};

@@ -30,12 +30,12 @@ struct TwoShot {
       rotate(values, slots - shift, slots);
     }
     const uint32_t own_share = (span >> first_own & low_bits(depth)) * Team::first_slots(route);
-    link.send(values, span);
-    link.receive(values, own_share);
+    link.send(values, span, Receivers::kGetTheirOwn);
+    link.receive(values, own_share, Receivers::kGetTheirOwn);
     combine(first_own - shift + (first_own < shift ? slots : 0));
-    link.template send<Team::kDepth>(values, own_share);
+    link.template send<Team::kDepth>(values, own_share, Receivers::kGetTheSame);
     meanwhile();
-    link.receive(values, span);
+    link.receive(values, span, Receivers::kGetTheSame);
     if (shift) rotate(values, shift, slots);
   }
 

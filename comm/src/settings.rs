@@ -23,6 +23,10 @@ pub const CONNECT_TIMEOUT: &str = "MDTRT_CONNECT_TIMEOUT";
 pub const TRANSPORT: &str = "MDTRT_TRANSPORT";
 /// See [`Settings::oneshot_bytes`].
 pub const ONESHOT_BYTES: &str = "MDTRT_ONESHOT_BYTES";
+/// See [`Settings::pcie_warps`].
+pub const PCIE_WARPS: &str = "MDTRT_PCIE_WARPS";
+/// See [`Settings::test_link`].
+pub const TEST_LINK: &str = "MDTRT_TEST_LINK";
 /// See [`log_level`].
 pub const LOG: &str = "MDTRT_LOG";
 /// See [`tensorrt_path`].
@@ -36,11 +40,13 @@ const MAX_SECONDS: f64 = 1e9;
 /// Which transport a group of GPUs uses.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub enum TransportChoice {
-    /// `peer` where it works, else `nccl`.
+    /// `peer` or `shm` where one works, else `nccl`.
     #[default]
     Auto,
     /// `peer`, or an error.
     Peer,
+    /// `shm`, or an error.
+    Shm,
     /// `nccl`, or an error.
     Nccl,
 }
@@ -48,8 +54,20 @@ pub enum TransportChoice {
 impl TransportChoice {
     /// The name that users see.
     pub fn name(self) -> &'static str {
-        ["auto", "peer", "nccl"][self as usize]
+        ["auto", "peer", "shm", "nccl"][self as usize]
     }
+}
+
+/// What seems to join the GPUs of processes that really share one.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[allow(missing_docs)]
+pub enum TestLink {
+    NvLink,
+    Pcie,
+    /// One that neither CUDA nor NVML describes.
+    Unknown,
+    /// No peer access.
+    None,
 }
 
 /// How a world's channels behave.
@@ -63,6 +81,10 @@ pub struct Settings {
     pub transport: TransportChoice,
     /// The largest all-reduce that takes one step, if the planner is not to choose.
     pub oneshot_bytes: Option<u64>,
+    /// The most warps that a call uses on one GPU where it crosses PCIe, if not the default.
+    pub pcie_warps: Option<u32>,
+    /// For tests: makes each process seem to have a GPU of its own.
+    pub test_link: Option<TestLink>,
     /// The NCCL library to open.
     pub nccl: Option<PathBuf>,
 }
@@ -74,6 +96,8 @@ impl Default for Settings {
             connect_timeout: Duration::from_secs(1800),
             transport: TransportChoice::Auto,
             oneshot_bytes: None,
+            pcie_warps: None,
+            test_link: None,
             nccl: None,
         }
     }
@@ -92,9 +116,16 @@ impl Settings {
                 text.parse().ok().filter(valid).map(Duration::from_secs_f64)
             })
         };
-        let transport = env.parse(TRANSPORT, "auto, peer or nccl", |text| {
-            use TransportChoice::{Auto, Nccl, Peer};
-            [Auto, Peer, Nccl].into_iter().find(|choice| text.eq_ignore_ascii_case(choice.name()))
+        let transport = env.parse(TRANSPORT, "auto, peer, shm or nccl", |text| {
+            use TransportChoice::{Auto, Nccl, Peer, Shm};
+            [Auto, Peer, Shm, Nccl].into_iter().find(|it| text.eq_ignore_ascii_case(it.name()))
+        })?;
+        let pcie_warps = env.parse(PCIE_WARPS, "a number of warps above 0", |text| {
+            text.parse().ok().filter(|&warps| warps > 0)
+        })?;
+        let test_link = env.parse(TEST_LINK, "nvlink, pcie, unknown or none", |text| {
+            let all = [TestLink::NvLink, TestLink::Pcie, TestLink::Unknown, TestLink::None];
+            all.into_iter().find(|link| text.eq_ignore_ascii_case(&format!("{link:?}")))
         })?;
         let default = Self::default();
         Ok(Self {
@@ -102,6 +133,8 @@ impl Settings {
             connect_timeout: seconds(CONNECT_TIMEOUT)?.unwrap_or(default.connect_timeout),
             transport: transport.unwrap_or(default.transport),
             oneshot_bytes: env.parse(ONESHOT_BYTES, "a number of bytes", |t| t.parse().ok())?,
+            pcie_warps,
+            test_link,
             ..default
         })
     }
@@ -172,12 +205,27 @@ mod tests {
             ..Settings::default()
         };
         assert_eq!(Settings::read(Env::of(env)), Ok(expected));
+
+        let env = "MDTRT_TRANSPORT=shm MDTRT_PCIE_WARPS=64 MDTRT_TEST_LINK=nvlink";
+        let expected = Settings {
+            transport: TransportChoice::Shm,
+            pcie_warps: Some(64),
+            test_link: Some(TestLink::NvLink),
+            ..Settings::default()
+        };
+        assert_eq!(Settings::read(Env::of(env)), Ok(expected));
     }
 
     #[test]
     fn bad_values_are_refused_by_name() {
         let seconds = ["0", "-1", "nan", "inf", "1e30", "10s"].map(|value| (TIMEOUT, value));
-        let others = [(CONNECT_TIMEOUT, "soon"), (TRANSPORT, "host"), (ONESHOT_BYTES, "1M")];
+        let others = [
+            (CONNECT_TIMEOUT, "soon"),
+            (TRANSPORT, "host"),
+            (ONESHOT_BYTES, "1M"),
+            (PCIE_WARPS, "0"),
+            (TEST_LINK, "usb"),
+        ];
         for (name, value) in seconds.into_iter().chain(others) {
             let error = Settings::read(Env::of(&format!("{name}={value}"))).unwrap_err();
             assert!(error.to_string().starts_with(&format!("{name} is \"{value}\"; set it to")));

@@ -244,14 +244,15 @@ impl Binding {
 }
 
 /// What members must agree on. The version comes first, since other versions may list other terms.
-fn terms(world_size: u32, memory: MemoryKind, settings: &Settings) -> [(String, String); 5] {
-    let oneshot_bytes = settings.oneshot_bytes.map_or("unset".into(), |n| n.to_string());
+fn terms(world_size: u32, memory: MemoryKind, settings: &Settings) -> [(String, String); 6] {
+    let number = |value: Option<u64>| value.map_or("unset".into(), |n| n.to_string());
     let terms = [
         ("mdtrt version", env!("CARGO_PKG_VERSION").into()),
         ("world_size", world_size.to_string()),
         ("memory", format!("{memory:?}")),
         (settings::TRANSPORT, settings.transport.name().into()),
-        (settings::ONESHOT_BYTES, oneshot_bytes),
+        (settings::ONESHOT_BYTES, number(settings.oneshot_bytes)),
+        (settings::PCIE_WARPS, number(settings.pcie_warps.map(u64::from))),
     ];
     terms.map(|(name, value)| (name.into(), value))
 }

@@ -34,7 +34,8 @@ pub enum Variant {
     Unaligned,
     /// Every piece or row of every tensor is contiguous, and starts and ends on 16 bytes.
     Aligned,
-    /// Also, the group is in ascending order, and the grid's spans cover a row exactly once.
+    /// Also, the group is in ascending order, the grid's spans cover a row exactly once, and the
+    /// route has no last slots and no common lines.
     Fixed,
 }
 

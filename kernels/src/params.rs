@@ -16,8 +16,9 @@ pub const LABEL_BYTES: u32 = 16;
 pub const LABELS_AT: u32 = 2 * SLOTS * LINE_BYTES;
 /// One warp's mailbox.
 pub const MAILBOX_BYTES: u32 = LABELS_AT + 2 * SLOTS * LABEL_BYTES;
-/// The words in which a warp keeps its tags between calls: one for each lane, then for each place.
-pub const TAG_WORDS: u32 = LANES + SLOTS;
+/// The words in which a warp keeps its tags between calls: one for each lane's lines, one for each
+/// place's label, and one for each lane's common lines.
+pub const TAG_WORDS: u32 = LANES + SLOTS + LANES;
 /// The words that describe a call in a fault report.
 pub const HEADER_WORDS: u32 = 8;
 /// The most warps in a block: half of what a multiprocessor holds.
@@ -127,6 +128,9 @@ pub struct Route {
     pub line_out: [u64; SLOTS as usize],
     /// The same for its label, less [`LABELS_AT`].
     pub label_out: [u64; SLOTS as usize],
+    /// For each slot, where its member's warp 0 writes a common line in the first half of its own
+    /// mailbox. Only if `writes_once`.
+    pub common_in: [u64; SLOTS as usize],
     /// For each member index, where this member leaves its header after a fault.
     pub complaint_out: [u64; SLOTS as usize],
     /// For each slot, its place in this member's mailbox. A permutation.
@@ -159,10 +163,15 @@ pub struct Route {
     pub first_slots: u32,
     /// A bit for each slot of the other members. If 0, nothing else of the link is used.
     pub remote_slots: u32,
+    /// A bit for each slot that is sent after all the others.
+    pub last_slots: u32,
+    /// Whether lines that all members get alike are written once, as common lines.
+    pub writes_once: u32,
     /// Fills the slots after a fault.
     pub poison: u32,
-    /// Whether to read lines only once their labels are there: less traffic but more latency.
-    pub labels_first: u32,
+    /// How many polls of a step read lines whose labels are not there yet: less latency but more
+    /// traffic.
+    pub eager_polls: u32,
     /// Whether an earlier kernel of this call has added it to [`Counters::calls`].
     pub is_counted: u32,
 }

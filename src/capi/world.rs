@@ -121,7 +121,8 @@ unsafe extern "C" fn mdtrt_world_connect(
 #[unsafe(no_mangle)]
 extern "C" fn mdtrt_world_transport(world: Option<&World>) -> *const c_char {
     let name = guard::caught(|| Ok(or_launcher(world).transport())).ok().flatten();
-    let known = [c"peer", c"nccl", c"host"].into_iter().find(|known| known.to_str().ok() == name);
+    let known =
+        [c"peer", c"shm", c"nccl", c"host"].into_iter().find(|known| known.to_str().ok() == name);
     known.unwrap_or(c"").as_ptr()
 }
 

@@ -1,6 +1,5 @@
 //! `doctor`, `bench` and `tune`. Only the last test can see a GPU.
 
-use mdtrt_comm::diagnostics;
 use mdtrt_plugins::operations;
 use serde_json::Value;
 
@@ -70,7 +69,8 @@ fn refusals_name_the_remedy() {
     ] {
         without_gpu(words, &[]).assert_failed(status, expected);
     }
-    without_gpu("doctor", &[("MDTRT_TRANSPORT", "fast")]).assert_failed(1, "auto, peer or nccl");
+    without_gpu("doctor", &[("MDTRT_TRANSPORT", "fast")])
+        .assert_failed(1, "auto, peer, shm or nccl");
 }
 
 #[test]
@@ -88,22 +88,23 @@ fn doctor_without_a_gpu_gives_remedies_and_verifies_on_the_host() {
 }
 
 #[test]
+#[ignore = "needs a GPU"]
 fn the_commands_work_on_a_gpu() {
-    if let Err(error) = diagnostics::gpus() {
-        return eprintln!("skipped: {error}");
-    }
-    let run = |words: &str| {
-        Outcome::of(std::process::Command::new(crate::support::PROGRAM).args(words.split(' ')))
+    let run = |words: &str, transport: &str| {
+        let mut command = std::process::Command::new(crate::support::PROGRAM);
+        Outcome::of(command.args(words.split(' ')).env("MDTRT_TRANSPORT", transport))
     };
-    let doctor = run("doctor");
-    assert!(doctor.lines().iter().any(|line| line.starts_with("GPU 0 ")), "{doctor:?}");
-    for op in plugins() {
-        let report = report(&run(&format!("bench --json -n 3 -e 1M --op {op}")));
+    let assert_has = |outcome: &Outcome, start: &str| {
+        assert!(outcome.lines().iter().any(|line| line.starts_with(start)), "{outcome:?}");
+    };
+    assert_has(&run("doctor", "auto"), "GPU 0 ");
+    assert_has(&run("doctor", "shm"), "transport   shm");
+    for (op, transport) in plugins().flat_map(|op| [(op, "auto"), (op, "shm")]) {
+        let report = report(&run(&format!("bench --json -n 3 -e 1M --op {op}"), transport));
         assert_eq!(column(&report, "wrong"), [0.0; 7], "{report}");
+        assert!(transport == "auto" || report["transport"] == transport, "{report}");
     }
-    let tune = run("tune -e 1M");
-    assert!(
-        tune.lines().iter().any(|line| line.starts_with("export MDTRT_TRANSPORT=")),
-        "{tune:?}"
-    );
+    let tune = run("tune -e 1M", "auto");
+    assert_has(&tune, "export MDTRT_TRANSPORT=");
+    assert!(!tune.stdout.contains("shm was not measured"), "{tune:?}");
 }

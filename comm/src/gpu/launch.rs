@@ -33,8 +33,10 @@ impl Launch {
                 let params = norm_params(call, norm, plan, route)?;
                 let warps = plan.grid.blocks * plan.grid.block_warps;
                 let is_covered = params.row_bytes == (warps * plan.span_lines * LINE_BYTES).into();
+                let is_usual =
+                    call.group.is_ascending() && route.writes_once | route.last_slots == 0;
                 let variant = match is_aligned(params.row_bytes) {
-                    true if is_covered && call.group.is_ascending() => Variant::Fixed,
+                    true if is_covered && is_usual => Variant::Fixed,
                     true => Variant::Aligned,
                     false => Variant::Unaligned,
                 };

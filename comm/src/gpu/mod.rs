@@ -6,8 +6,10 @@ mod gemm;
 mod launch;
 mod lease;
 mod nccl;
+mod nvml;
 mod peer;
 mod plan;
+mod topology;
 
 use std::sync::Arc;
 
@@ -52,7 +54,7 @@ pub(crate) fn connect(
     lease::sweep();
     let module = Module::of(Context::of(stream)?)?;
     module.context().aside(|| {
-        let gpus = agree(&mut mesh, describe(&module))??;
+        let gpus = agree(&mut mesh, describe(&module, settings))??;
         let members = mesh.members().to_vec();
         let (rank, mine) = (mesh.rank(), gpus[mesh.index()].uuid);
         let sharers = gpus.iter().filter(|gpu| gpu.uuid == mine).count();
@@ -65,22 +67,19 @@ pub(crate) fn connect(
 
         let reason = match settings.transport {
             TransportChoice::Nccl => Error::environment(format!("{} is nccl", settings::TRANSPORT)),
-            _ => match peer::Links::try_out(&mut mesh, key, &module, &gpus, settings)? {
+            _ => match peer::choose(&mut mesh, key, &module, &gpus, settings)? {
                 Ok(links) => {
-                    log::info!(
-                        "rank {rank}: group {members:?} uses the peer transport, because its GPUs \
-                         reach each other's memory"
-                    );
                     let transport = peer::PeerTransport::new(links, mesh, health)?;
                     return Ok(Box::new(transport) as Box<dyn Transport>);
                 }
                 Err(reason) => reason,
             },
         };
-        if settings.transport == TransportChoice::Peer {
+        if matches!(settings.transport, TransportChoice::Peer | TransportChoice::Shm) {
             return Err(Error::environment(format!(
-                "group {members:?} cannot use the peer transport, because {reason}; unset {} to \
-                 let it use NCCL",
+                "group {members:?} cannot use the {} transport, because {reason}; unset {} to let \
+                 it use another",
+                settings.transport.name(),
                 settings::TRANSPORT
             )));
         }
@@ -126,10 +125,15 @@ fn has_twins<T: PartialEq>(gpus: &[Gpu], key: impl Fn(&Gpu) -> T) -> bool {
     gpus.iter().enumerate().any(|(at, gpu)| gpus[..at].iter().any(|other| key(other) == key(gpu)))
 }
 
-fn describe(module: &Module) -> Result<Gpu> {
+fn describe(module: &Module, settings: &Settings) -> Result<Gpu> {
     let multiprocessors = module.context().multiprocessors()?;
+    let mut uuid = module.context().device()?.uuid()?;
+    if settings.test_link.is_some() {
+        // Processes take turns with the whole GPU, so each can act as if it were alone on it.
+        uuid.0[..size_of::<u32>()].copy_from_slice(&std::process::id().to_le_bytes());
+    }
     Ok(Gpu {
-        uuid: module.context().device()?.uuid()?,
+        uuid,
         context: (std::process::id(), module.context().id()),
         multiprocessors,
         resident_warps: multiprocessors * module.resident_warps,
@@ -146,3 +150,16 @@ fn agree<T: Serialize + DeserializeOwned>(
     let mine = mine.map_err(|error| error.within(format_args!("rank {}", mesh.rank())));
     Ok(mesh.all_gather(&mine)?.into_iter().collect())
 }
+
+/// Gives this member's result of `step` and what each member `told` of its own, if it went well for
+/// all. Otherwise returns the verdict of [`agree`].
+macro_rules! all_succeed {
+    ($mesh:expr, $step:expr, $told:expr) => {{
+        let mine = $step;
+        match $crate::gpu::agree($mesh, mine.as_ref().map($told).map_err($crate::Error::clone))? {
+            Ok(told) => (mine?, told),
+            Err(reason) => return Ok(Err(reason)),
+        }
+    }};
+}
+use all_succeed;

@@ -1,27 +1,61 @@
 //! Picks a call's algorithm and grid. It uses only what all members agree on, so they plan alike.
 
+use std::fmt;
+
 use mdtrt_kernels::{BLOCK_WARPS, CLUSTER_BLOCKS, LINE_BYTES, PASS_LINES, SLOTS};
-use serde::{Deserialize, Serialize};
 
 use super::cuda::Grid;
-use crate::Collective;
+use crate::{Collective, Settings};
 
 /// A warp for each of a multiprocessor's schedulers: small blocks spread a call over more of them.
 const SMALL_BLOCK_WARPS: u32 = 4;
 
-/// What joins the members' GPUs, fastest first.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+/// What a PCIe link carries in the time of one read's round trip.
+const ROUND_TRIP_BYTES: u32 = 32 << 10;
+
+/// The way that lines take between members.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum Fabric {
+    /// Also within one GPU.
     NvLink,
+    /// Into the receiver's GPU.
     Pcie,
+    /// Over PCIe into host memory, and over PCIe out of it.
+    Host,
+}
+
+impl fmt::Display for Fabric {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(match self {
+            Self::NvLink => "on peer with the plan for NVLink",
+            Self::Pcie => "on peer with the plan for PCIe",
+            Self::Host => "on shm",
+        })
+    }
 }
 
 impl Fabric {
+    /// The name that users see.
+    pub fn transport(self) -> &'static str {
+        if self == Self::Host { "shm" } else { "peer" }
+    }
+
+    /// The most warps that the ranks on one GPU use together.
+    pub fn most_warps(self, settings: &Settings) -> u32 {
+        match self {
+            Self::NvLink => u32::MAX,
+            // Writes from more of them jam a host bridge.
+            Self::Pcie => settings.pcie_warps.unwrap_or(128),
+            // Enough to fill a Gen 5 link with reads too. More only add polls.
+            Self::Host => settings.pcie_warps.unwrap_or(192),
+        }
+    }
+
     /// What a GPU can send in the time that one more crossing takes. docs/performance.md derives it.
     fn bytes_per_crossing(self) -> u64 {
         let (microseconds, bytes_per_microsecond) = match self {
             Self::NvLink => (2, 360_000),
-            Self::Pcie => (3, 25_000),
+            Self::Pcie | Self::Host => (3, 25_000),
         };
         microseconds * bytes_per_microsecond
     }
@@ -73,6 +107,32 @@ impl Planner {
     /// The most lines for each member in a step.
     pub fn max_depth(&self) -> u32 {
         SLOTS / self.members.next_power_of_two().max(2)
+    }
+
+    /// Whether each member sends to those after it first, so that no GPU is written by all at once.
+    pub fn rotates(&self) -> bool {
+        self.fabric == Fabric::Pcie && self.members > 2
+    }
+
+    /// [`Route::writes_once`](mdtrt_kernels::Route::writes_once). A GPU's memory is never read by
+    /// another.
+    pub fn writes_once(&self, collective: Collective) -> bool {
+        let all_get_the_same = !collective.splits_input() && collective.sole_receiver().is_none();
+        self.fabric == Fabric::Host && self.members > 2 && all_get_the_same
+    }
+
+    /// [`Route::eager_polls`](mdtrt_kernels::Route::eager_polls).
+    pub fn eager_polls(&self, plan: &Plan) -> u32 {
+        let warps = plan.grid.blocks * plan.grid.height * plan.grid.block_warps;
+        let step_bytes = warps * plan.depth * (self.members - 1) * LINE_BYTES;
+        match self.fabric {
+            _ if plan.rounds > 1 => 0,
+            Fabric::NvLink | Fabric::Pcie => u32::MAX,
+            // There a poll crosses the link. Reading in vain must cost less than the round trip that
+            // it may save, and must not go on while a member is late.
+            Fabric::Host if step_bytes <= ROUND_TRIP_BYTES => 16,
+            Fabric::Host => 0,
+        }
     }
 
     /// For a call whose pieces have `rows` rows.
@@ -181,7 +241,8 @@ mod tests {
     };
 
     fn planners() -> impl Iterator<Item = Planner> {
-        let teams = (1..=8).flat_map(|members| [1, 5, 33, 132, 1056].map(|warps| (members, warps)));
+        let teams =
+            (1..=8).flat_map(|members| [1, 5, 24, 33, 132, 1056].map(|warps| (members, warps)));
         teams.flat_map(|(members, warps)| {
             [(true, None), (false, None), (true, Some(0)), (true, Some(u64::MAX))].map(
                 |(has_clusters, oneshot_bytes)| Planner {
@@ -236,6 +297,17 @@ mod tests {
         assert_eq!(H100.norm(100, 2 * 5120).turns(2 * 5120), [0, 4, 1, 5, 2, 6, 3, 7]);
     }
 
+    #[test]
+    fn only_what_all_get_alike_is_written_once_and_only_in_host_memory() {
+        let once = |planner: Planner| {
+            let all = Collective::all(crate::ReduceOp::Sum, 0).into_iter();
+            Vec::from_iter(all.filter(|&it| planner.writes_once(it)).map(Collective::name))
+        };
+        let expected = ["AllReduce", "AllReduceRmsNorm", "AllGather", "Broadcast"];
+        assert_eq!(once(Planner { fabric: Fabric::Host, ..H100 }), expected);
+        assert!(once(H100).is_empty() && once(Planner { fabric: Fabric::Pcie, ..H100 }).is_empty());
+    }
+
     fn largest_one_shot(planner: Planner) -> u64 {
         let sizes = (1..=4096).map(|kib| kib << 10);
         sizes.take_while(|&bytes| !planner.all_reduce(bytes).two_shot).last().unwrap() >> 10
@@ -243,10 +315,13 @@ mod tests {
 
     #[test]
     fn the_switch_to_two_shot_is_where_the_docs_say() {
-        let kib =
-            |fabric| [2, 4, 8].map(|members| largest_one_shot(Planner { members, fabric, ..H100 }));
+        let kib = |fabric: Fabric| {
+            let warps = H100.warps.min(fabric.most_warps(&Settings::default()));
+            [2, 4, 8].map(|members| largest_one_shot(Planner { members, warps, fabric, ..H100 }))
+        };
         assert_eq!(kib(Fabric::NvLink), [2112, 468, 133]);
-        assert_eq!(kib(Fabric::Pcie), [2112, 48, 13]);
+        assert_eq!(kib(Fabric::Pcie), [256, 48, 13]);
+        assert_eq!(kib(Fabric::Host), [384, 48, 13]);
         assert_eq!(largest_one_shot(Planner { oneshot_bytes: Some(5 << 10), ..H100 }), 5);
     }
 }

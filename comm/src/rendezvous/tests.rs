@@ -297,18 +297,16 @@ fn a_directory_needs_a_secret_and_opens_only_the_interface_named() {
 }
 
 #[test]
-fn neither_side_talks_to_another_user() {
+#[ignore = "needs root"]
+fn neither_side_talks_to_another_user_needs_root() {
     let (mut door, address) = open_door();
     let other_user = Uid::from_raw(geteuid().as_raw() + 1);
     let dial_as_other = || {
         // On Linux this changes the user of the one thread.
-        rustix::thread::set_thread_uid(other_user).ok()?;
-        Some(socket::dial(&address).unwrap().is_some())
+        rustix::thread::set_thread_uid(other_user).expect("only root can become another user");
+        socket::dial(&address).unwrap().is_some()
     };
-    let Some(has_called) = each_rank(1, |_| dial_as_other())[0] else {
-        return eprintln!("skipped: only root can become another user");
-    };
-    assert!(!has_called);
+    assert_eq!(each_rank(1, |_| dial_as_other()), [false]);
     door.accept(&wait(door.interests(), LIMIT)).unwrap();
     assert_eq!(door.interests().count(), 1, "the door began a handshake");
 
@@ -318,11 +316,10 @@ fn neither_side_talks_to_another_user() {
 }
 
 #[test]
-fn two_users_who_share_the_secret_stay_on_tcp_where_no_descriptor_passes() {
+#[ignore = "needs root"]
+fn two_users_who_share_the_secret_stay_on_tcp_where_no_descriptor_passes_needs_root() {
     let become_user = |user| rustix::thread::set_thread_uid(Uid::from_raw(user));
-    if each_rank(2, become_user).iter().any(|outcome| outcome.is_err()) {
-        return eprintln!("skipped: only root can become another user");
-    }
+    assert_eq!(each_rank(2, become_user), [Ok(()); 2], "only root can become another user");
     let (_directory, endpoint) = directory();
     let venue = Venue::network(endpoint, "secret".into());
     each_rank(2, |rank| {

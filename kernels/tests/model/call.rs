@@ -30,6 +30,8 @@ pub struct Call {
     pub is_short: bool,
     /// How many members further on each share of a two-shot span goes.
     pub turn: u8,
+    /// `Route::writes_once`. It makes an all-to-all a gather, and `ToRoot` never has it.
+    pub writes_once: bool,
 }
 
 /// A bit for each slot that has a line, and for each in which the model's lane has bytes.
@@ -37,6 +39,7 @@ pub struct Call {
 pub struct Lines {
     pub any_lane: u32,
     pub this_lane: u32,
+    pub are_common: bool,
 }
 
 /// The arguments of `send` and `receive`.
@@ -87,9 +90,11 @@ impl Route {
         let left = usize::from(lines) - line;
         let [any, this] = [left, left - usize::from(is_short)]
             .map(|left| self.slots(low_bits(span_lines.min(left)), number));
+        let is_scatter = pattern == Pattern::TwoShot && number.is_multiple_of(2);
+        let are_common = self.call.writes_once && !is_scatter;
         Some(Step {
-            sent: Lines { any_lane: any.0, this_lane: this.0 },
-            received: Lines { any_lane: any.1, this_lane: this.1 },
+            sent: Lines { any_lane: any.0, this_lane: this.0, are_common },
+            received: Lines { any_lane: any.1, this_lane: this.1, are_common },
         })
     }
 

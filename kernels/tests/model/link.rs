@@ -21,6 +21,8 @@ pub enum Flaw {
     DepartureCountsAtOnce,
     DepartureIsIgnored,
     FailureIsForgotten,
+    CommonLinesShareTags,
+    CommonTagsIgnoreTheHalf,
 }
 
 // A place's tags, for the lane and the label: four for each half, the one in use first, and a flag.
@@ -29,6 +31,8 @@ const LABEL_OUT: u16 = 2;
 const LINE_IN: u16 = 4;
 const LABEL_IN: u16 = 8;
 const SECOND_HALF: u16 = 0x100;
+/// The tag of a common line in the first half. The next bit is that of the second.
+const COMMON: u16 = 0x200;
 
 /// A warp's tags words, by place.
 pub type Tags = [u16; PLACES];
@@ -62,20 +66,29 @@ impl Link {
     /// `Link::send`. `mailboxes` are this warp's on each member.
     pub fn send(&mut self, lines: Lines, origin: Origin, mailboxes: &mut [Mailbox]) {
         let half = self.current_half();
+        let (part, line_tag) = self.line(lines, half, LINE_OUT);
+        let (index, depth) = (self.route.index, usize::from(self.route.call.depth));
+        for nth in (0..depth).filter(|_| lines.are_common) {
+            if has(lines.this_lane, self.route.position(index) * depth + nth) {
+                self.tags[self.place(index, nth)] ^= line_tag;
+            }
+        }
         for (slot, member, nth) in self.route.remote_slots() {
             let (has_line, place) = (has(lines.this_lane, slot), self.place(member, nth));
-            let labelled = self.flip(lines, slot, place, LINE_OUT, LABEL_OUT);
-            let mut store = |part, tag: u16, signature| {
+            let (line_place, flipped) =
+                if lines.are_common { (self.place(index, nth), 0) } else { (place, line_tag) };
+            let labelled = self.flip(lines, slot, place, flipped, LABEL_OUT);
+            let mut store = |part, place: usize, tag: u16, signature| {
                 let tag = self.tags[place] & tag != 0;
-                for address in addresses(half, self.place(self.route.index, nth), part) {
+                for address in addresses(half, self.place(index, nth), part) {
                     mailboxes[member].store(address, Word { tag, signature, origin: Some(origin) });
                 }
             };
             if has_line {
-                store(Part::Line, LINE_OUT, None);
+                store(part, line_place, line_tag, None);
             }
             if labelled {
-                store(Part::Label, LABEL_OUT, Some(self.route.call));
+                store(Part::Label, place, LABEL_OUT, Some(self.route.call));
             }
         }
     }
@@ -84,10 +97,11 @@ impl Link {
     /// they are after the loop.
     pub fn poll(&mut self, lines: Lines) -> Vec<Awaited> {
         let half = self.current_half();
+        let (part, line_tag) = self.line(lines, half, LINE_IN);
         let mut awaited = Vec::new();
         for (slot, member, nth) in self.route.remote_slots() {
             let (has_line, place) = (has(lines.this_lane, slot), self.place(member, nth));
-            let labelled = self.flip(lines, slot, place, LINE_IN, LABEL_IN);
+            let labelled = self.flip(lines, slot, place, line_tag, LABEL_IN);
             let mut wait = |part, tag: u16, signature| {
                 for (word, address) in addresses(half, place, part).into_iter().enumerate() {
                     let tag = self.checks_tag(part, word).then_some(self.tags[place] & tag != 0);
@@ -95,7 +109,7 @@ impl Link {
                 }
             };
             if has_line {
-                wait(Part::Line, LINE_IN, None);
+                wait(part, line_tag, None);
             }
             if labelled && (has_line || !self.has(Flaw::NoWaitForLabels)) {
                 let signature = (!self.has(Flaw::NoSignature)).then_some(self.route.call);
@@ -108,10 +122,21 @@ impl Link {
                 self.has(Flaw::OneHalf) || (is_idle && self.has(Flaw::IdleSlotsStayInTheirHalf));
             let tags = self.tags[place];
             if !stays {
-                self.tags[place] = (tags & 0x0f) << 4 | (tags & 0xf0) >> 4 | !tags & SECOND_HALF;
+                self.tags[place] =
+                    (tags & 0x0f) << 4 | (tags & 0xf0) >> 4 | (tags ^ SECOND_HALF) & !0xff;
             }
         }
         awaited
+    }
+
+    /// Where a step's lines lie, and their tag, which is `usual` unless they are common.
+    fn line(&self, lines: Lines, half: bool, usual: u16) -> (Part, u16) {
+        match self.flaw {
+            _ if !lines.are_common => (Part::Line, usual),
+            Some(Flaw::CommonLinesShareTags) => (Part::Common, usual),
+            Some(Flaw::CommonTagsIgnoreTheHalf) => (Part::Common, COMMON),
+            _ => (Part::Common, COMMON << u16::from(half)),
+        }
     }
 
     /// `Link::flip_lines` and `Link::flip_label` for one slot. Returns whether a label travels.

@@ -4,7 +4,7 @@
 //! It assumes that accesses are relaxed at system scope, which `tests/ptx` checks; that a warp
 //! stores nothing before the loads that its branches depend on; and that a member's kernels run one
 //! after another. It leaves out arithmetic, fault reports, the guard against concurrent calls,
-//! `labels_first`, which only delays reads, and the roll call, which is an empty call with the
+//! `eager_polls` and `last_slots`, which only move reads and stores in time, and the roll call, which is an empty call with the
 //! signature of the next.
 
 mod call;
@@ -19,7 +19,16 @@ use link::Flaw;
 use stateright::{Checker, HasDiscoveries, Model};
 
 const fn call(pattern: Pattern, lines: u8, depth: u8, warps: u8) -> Call {
-    Call { pattern, lines, depth, warps, reversed: false, is_short: false, turn: 0 }
+    Call {
+        pattern,
+        lines,
+        depth,
+        warps,
+        reversed: false,
+        is_short: false,
+        turn: 0,
+        writes_once: false,
+    }
 }
 
 const EMPTY: Call = call(AllToAll, 0, 1, 1);
@@ -36,6 +45,10 @@ const SHARED: Call = call(TwoShot, 3, 2, 1);
 const SHORT: Call = Call { is_short: true, ..DEEP };
 const TURNED: Call = Call { is_short: true, turn: 1, ..SHARED };
 
+const fn once(call: Call) -> Call {
+    Call { writes_once: true, ..call }
+}
+
 fn scenario(members: usize, calls: impl Into<Option<usize>>, menu: &[Call]) -> Scenario {
     Scenario { members, calls: calls.into(), menu: menu.into(), ..Scenario::default() }
 }
@@ -46,6 +59,10 @@ fn endless_pair() -> Scenario {
 
 fn short_lines(members: usize, calls: Option<usize>) -> Scenario {
     scenario(members, calls, &[DEEP, SHORT, Call { is_short: true, ..SMALL }, SHARED, TURNED])
+}
+
+fn common_lines(members: usize, calls: Option<usize>) -> Scenario {
+    scenario(members, calls, &[SMALL, once(REVERSED), once(SHORT), once(BROADCAST), once(TURNED)])
 }
 
 fn mismatches(members: usize, calls: usize) -> Scenario {
@@ -99,6 +116,15 @@ fn a_lane_sits_out_short_lines_and_members_take_turns() {
 }
 
 #[test]
+fn lines_that_are_written_once_mix_with_the_others() {
+    check(common_lines(2, None));
+    check(common_lines(3, Some(4)));
+    check(Scenario { mismatches: true, ..common_lines(3, Some(1)) });
+    check(Scenario { departures: true, ..common_lines(3, Some(2)) });
+    check(Scenario { timeouts: true, ..common_lines(3, Some(2)) });
+}
+
+#[test]
 fn warps_sit_out_calls() {
     let menu = [SMALL, WIDE, call(FromRoot(1), 3, 1, 2), call(TwoShot, 4, 1, 2)];
     check(scenario(2, None, &menu[..2]));
@@ -136,6 +162,8 @@ fn every_part_of_the_protocol_is_needed() {
         (Flaw::TagsFlipForUnsentLines, endless_pair(), WRONG_VALUE),
         (Flaw::LanesShareTags, short_lines(2, None), WRONG_VALUE),
         (Flaw::IdleSlotsStayInTheirHalf, endless_pair(), WRONG_VALUE),
+        (Flaw::CommonLinesShareTags, common_lines(3, Some(4)), WRONG_VALUE),
+        (Flaw::CommonTagsIgnoreTheHalf, common_lines(3, Some(4)), WRONG_VALUE),
         (Flaw::TagsAreNotSaved, scenario(2, 2, &[SMALL]), WRONG_VALUE),
         (Flaw::PlacesFollowPositions, mismatches(2, 1), DEADLOCK),
         (Flaw::NoSignature, mismatches(2, 1), MISSED_MISMATCH),

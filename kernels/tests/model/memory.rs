@@ -26,11 +26,13 @@ pub struct Word {
 pub enum Part {
     Line,
     Label,
+    /// A common line. Each reader has its own view of it, so each mailbox holds one.
+    Common,
 }
 
 /// The addresses in a mailbox of a part's two words.
 pub fn addresses(half: bool, place: usize, part: Part) -> [u8; 2] {
-    let vector = (usize::from(half) * PLACES + place) * 2 + part as usize;
+    let vector = (usize::from(half) * PLACES + place) * 3 + part as usize;
     [0, 1].map(|word| 2 * vector as u8 + word)
 }
 
@@ -38,7 +40,7 @@ pub fn addresses(half: bool, place: usize, part: Part) -> [u8; 2] {
 #[derive(Clone, Debug, Default, Hash, PartialEq, Eq)]
 pub struct Mailbox {
     /// For each address, the tag of the store that was read last.
-    read_tags: u64,
+    read_tags: u128,
     /// The later stores, by address and then oldest first.
     unread: Vec<(u8, Word)>,
 }
@@ -61,7 +63,7 @@ impl Mailbox {
         let word = self.visible(address).nth(choice).expect("the choice is visible");
         let first = self.unread.partition_point(|&(other, _)| other < address);
         self.unread.drain(first..first + choice);
-        self.read_tags = self.read_tags & !(1 << address) | u64::from(word.tag) << address;
+        self.read_tags = self.read_tags & !(1 << address) | u128::from(word.tag) << address;
         word
     }
 }

@@ -13,6 +13,8 @@ const _: () = assert!(offset_of!(NormParams, route) == 0 && offset_of!(PiecesPar
 enum Memory {
     /// Another member's buffer.
     Theirs,
+    /// Another member's common lines, which are in host memory.
+    Common,
     /// Written by other members or the host.
     Shared,
     /// Only this GPU's.
@@ -25,6 +27,7 @@ fn memory_at(offset: i64) -> Option<Memory> {
         (offset_of!(Route, line_out), SLOTS, Memory::Theirs),
         (offset_of!(Route, label_out), SLOTS, Memory::Theirs),
         (offset_of!(Route, complaint_out), SLOTS, Memory::Theirs),
+        (offset_of!(Route, common_in), SLOTS, Memory::Common),
         (offset_of!(Route, mailboxes), 1, Memory::Shared),
         (offset_of!(Route, complaints), 1, Memory::Shared),
         (offset_of!(Route, status), 1, Memory::Shared),
@@ -79,6 +82,7 @@ fn broken_rule(it: &Instruction, memory: Option<Memory>) -> Option<&'static str>
         ("atom" | "red", _) => "an atomic on shared memory",
         _ if !is_system => "a weak or narrow access to shared memory",
         ("ld", Some(Memory::Theirs)) => "a read of another member's memory",
+        ("st", Some(Memory::Common)) => "a write to another member's common lines",
         _ => return None,
     })
 }

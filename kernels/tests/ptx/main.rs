@@ -54,6 +54,7 @@ fn each_mistake_is_found() {
         (STORE, "st.v2.b64", WEAK),
         (STORE, "red.relaxed.sys.global.add.u64", "an atomic on shared memory"),
         (STORE, LOAD, "a read of another member's memory"),
+        (LOAD, STORE, "a write to another member's common lines"),
         (FLAG, "ld.global.b32", WEAK),
         ("st.relaxed.sys.global.b32", "st.global.b32", WEAK),
         ("ld.global.L1::no_allocate", "ld.relaxed.sys", "a system access to an unknown address"),

@@ -29,10 +29,10 @@ const SHAPES: [(&[usize], isize); 9] = [
 pub const ALGORITHMS: [Option<u64>; 2] = [Some(u64::MAX), Some(0)];
 
 /// As long for any group, so that two groups keep in step.
-fn table(transport: Transport, members: &[u32]) -> Vec<Case> {
+pub fn table(transport: Transport, members: &[u32]) -> Vec<Case> {
     let (n, mut cases) = (members.len(), Vec::new());
     // Several times what the transport's buffers hold.
-    let whole_bytes = [400_000, 20_000_000, 2_000_000][transport as usize];
+    let whole_bytes = transport.pick([400_000, 20_000_000, 2_000_000]);
     for kind in 0..collectives(0).len() {
         let takes = |dtype: &DataType| collectives(0)[kind].check_type(*dtype).is_ok();
         let dtypes: Vec<_> = DataType::ALL.into_iter().filter(takes).collect();
@@ -74,7 +74,7 @@ pub fn each_split(rank: &mut Rank, check: impl Fn(&mut Rank, &[u32], u64)) {
     }
 }
 
-fn check_table(rank: &mut Rank, group: &[u32], one_in: u64, round: u64) {
+pub fn check_table(rank: &mut Rank, group: &[u32], one_in: u64, round: u64) {
     let transport = rank.transport();
     rank.meet(group);
     for case in sample(transport, table(transport, group), one_in, round) {
@@ -103,12 +103,12 @@ fn the_checks_notice_one_wrong_byte_in_or_beside_an_output() {
     });
 }
 
-tests!(a_pair: host, peer);
+tests!(a_pair: host, peer, shm);
 fn a_pair(transport: Transport) {
     Job::new(transport, 2).run(|rank| check_table(rank, &[0, 1], 1, 0));
 }
 
-tests!(groups_of_one_to_eight: host, peer, nccl);
+tests!(groups_of_one_to_eight: host, peer, shm, nccl);
 fn groups_of_one_to_eight(transport: Transport) {
     Job::new(transport, 8).run(|rank| {
         each_split(rank, |rank, group, round| {
@@ -122,7 +122,7 @@ fn groups_of_one_to_eight(transport: Transport) {
     });
 }
 
-tests!(ranks_as_processes: host, peer);
+tests!(ranks_as_processes: host, peer, shm);
 fn ranks_as_processes(transport: Transport) {
     Job::new(transport, 3).in_processes().run(|rank| {
         check_table(rank, &[2, 0, 1], 20, 0);
@@ -130,12 +130,12 @@ fn ranks_as_processes(transport: Transport) {
     });
 }
 
-tests!(one_saved_state_runs_on_both_transports: nccl);
-fn one_saved_state_runs_on_both_transports(transport: Transport) {
+tests!(one_saved_state_runs_on_every_transport: nccl);
+fn one_saved_state_runs_on_every_transport(transport: Transport) {
     let case = Case::norm(5, 576, &[1, 0]);
     Job::new(transport, 2).run(|rank| {
         let layer = case.layer(2);
-        for transport in [Transport::Nccl, Transport::Peer] {
+        for transport in [Transport::Nccl, Transport::Peer, Transport::Shm] {
             rank.job = Job::new(transport, 2);
             rank.renew();
             rank.meet(&case.group);
@@ -157,7 +157,7 @@ fn tensors_larger_than_the_staging_buffer(transport: Transport) {
     });
 }
 
-tests!(all_reduce_by_both_algorithms: peer);
+tests!(all_reduce_by_both_algorithms: peer, shm);
 fn all_reduce_by_both_algorithms(transport: Transport) {
     Job::new(transport, 8).run(|rank| {
         for limit in ALGORITHMS {
@@ -175,7 +175,7 @@ fn all_reduce_by_both_algorithms(transport: Transport) {
     });
 }
 
-tests!(every_16_bit_pattern: host, peer);
+tests!(every_16_bit_pattern: host, peer, shm);
 fn every_16_bit_pattern(transport: Transport) {
     let reducing = [ReduceOp::Sum, ReduceOp::Min, ReduceOp::Max].map(AllReduce);
     Job::new(transport, 3).run(|rank| {
@@ -193,7 +193,7 @@ fn every_16_bit_pattern(transport: Transport) {
     });
 }
 
-tests!(tensors_over_2_gib: peer);
+tests!(tensors_over_2_gib: peer, shm);
 fn tensors_over_2_gib(transport: Transport) {
     // The tensors repeat a small case. Its length is odd, so an offset that wraps round shows.
     const PERIOD: usize = (8 << 20) + 1;

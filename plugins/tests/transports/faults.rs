@@ -24,7 +24,7 @@ fn header(case: &Case) -> String {
         .to_string()
 }
 
-tests!(any_disagreement_shows_both_sides_to_every_rank: host, peer);
+tests!(any_disagreement_shows_both_sides_to_every_rank: host, peer, shm);
 fn any_disagreement_shows_both_sides_to_every_rank(transport: Transport) {
     const ALL: &[u32] = &[0, 1, 2];
     let (small, large) = (Case::sum(100, ALL), Case::sum(100_000, ALL));
@@ -78,7 +78,7 @@ fn any_disagreement_shows_both_sides_to_every_rank(transport: Transport) {
     });
 }
 
-tests!(a_laggard_is_waited_for: host, peer, nccl);
+tests!(a_laggard_is_waited_for: host, peer, shm, nccl);
 fn a_laggard_is_waited_for(transport: Transport) {
     Job::new(transport, 2).run(|rank| {
         rank.meet(&[0, 1]);
@@ -87,7 +87,7 @@ fn a_laggard_is_waited_for(transport: Transport) {
     });
 }
 
-tests!(a_timeout_names_the_laggard_and_only_a_new_world_works: host, peer, nccl);
+tests!(a_timeout_names_the_laggard_and_only_a_new_world_works: host, peer, shm, nccl);
 fn a_timeout_names_the_laggard_and_only_a_new_world_works(transport: Transport) {
     const TIMEOUT: Duration = Duration::from_millis(300);
     let (case, usual) = (Case::norm(20, 4096, &[0, 1]), Job::new(transport, 2));
@@ -122,9 +122,9 @@ fn a_timeout_names_the_laggard_and_only_a_new_world_works(transport: Transport) 
     });
 }
 
-tests!(a_rank_that_leaves_fails_only_the_calls_that_it_did_not_make: host, peer, nccl);
+tests!(a_rank_that_leaves_fails_only_the_calls_that_it_did_not_make: host, peer, shm, nccl);
 fn a_rank_that_leaves_fails_only_the_calls_that_it_did_not_make(transport: Transport) {
-    let rounds = [20, 6, 1][transport as usize];
+    let rounds = transport.pick([20, 6, 1]);
     Job::new(transport, 3).run(|rank| {
         for length in [100_000, 1].into_iter().cycle().take(rounds) {
             let case = Case::sum(length, &[0, 1, 2]);
@@ -142,7 +142,7 @@ fn a_rank_that_leaves_fails_only_the_calls_that_it_did_not_make(transport: Trans
     });
 }
 
-tests!(a_rank_that_leaves_before_its_call_has_run_is_missed_afterwards: peer);
+tests!(a_rank_that_leaves_before_its_call_has_run_is_missed_afterwards: peer, shm);
 fn a_rank_that_leaves_before_its_call_has_run_is_missed_afterwards(transport: Transport) {
     let case = Case::sum(1000, &[0, 1]);
     Job::new(transport, 2).in_processes().run(|rank| {
@@ -161,7 +161,7 @@ fn a_rank_that_leaves_before_its_call_has_run_is_missed_afterwards(transport: Tr
     });
 }
 
-tests!(a_call_that_cuda_refuses_fails_the_group: peer, nccl);
+tests!(a_call_that_cuda_refuses_fails_the_group: peer, shm, nccl);
 fn a_call_that_cuda_refuses_fails_the_group(transport: Transport) {
     let case = Case::sum(1000, &[0, 1]);
     Job::new(transport, 2).in_processes().run(|rank| {
@@ -178,7 +178,7 @@ fn a_call_that_cuda_refuses_fails_the_group(transport: Transport) {
     });
 }
 
-tests!(a_refused_product_fails_the_group_and_ends_its_replays: peer);
+tests!(a_refused_product_fails_the_group_and_ends_its_replays: peer, shm);
 fn a_refused_product_fails_the_group_and_ends_its_replays(transport: Transport) {
     let mut job = Job::new(transport, 2);
     job.settings.timeout = 2 * LIMIT;

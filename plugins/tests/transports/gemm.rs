@@ -208,7 +208,7 @@ fn table(group: &[u32]) -> Vec<Product> {
     products
 }
 
-tests!(every_type_and_batch_matches_fp64: host, peer, nccl);
+tests!(every_type_and_batch_matches_fp64: host, peer, shm, nccl);
 fn every_type_and_batch_matches_fp64(transport: Transport) {
     let check = |rank: &mut Rank, group: &[u32]| {
         rank.meet(group);
@@ -224,7 +224,7 @@ fn every_type_and_batch_matches_fp64(transport: Transport) {
         &[&[2, 0, 1], &[3, 4, 5, 6], &[7]],
         &[&[1, 0], &[2, 3, 4, 5, 6, 7]],
     ];
-    if transport == Transport::Peer {
+    if transport.has_kernels() {
         // In one CUDA context, a group's product could get between another's waiting grids.
         for group in splits.concat() {
             let lowest = group.iter().min().unwrap();
@@ -240,14 +240,14 @@ fn every_type_and_batch_matches_fp64(transport: Transport) {
     });
 }
 
-tests!(large_products_are_normalised_and_quantised: host, peer, nccl);
+tests!(large_products_are_normalised_and_quantised: host, peer, shm, nccl);
 fn large_products_are_normalised_and_quantised(transport: Transport) {
     // On NCCL, a little more than its window holds.
     let rows = if transport == Transport::Nccl { 4096 + 3 } else { 300 };
     Job::new(transport, 2).run(|rank| {
         rank.meet(&[0, 1]);
         let product = Product::new(true, (Bf16, Fp32), [rows, 16, 4096], &[0, 1]);
-        product.check_quantised(rank, transport == Transport::Peer);
+        product.check_quantised(rank, transport.has_kernels());
         let mut plain = Product::new(false, (Bf16, Fp32), [rows, 16, 4096], &[0, 1]);
         plain.case.norm.has_bias = true;
         plain.check(rank, transport != Transport::Host);
@@ -280,7 +280,7 @@ fn check_copies(rank: &mut Rank, has_window: bool) {
     }
 }
 
-tests!(nothing_is_copied_between_product_and_sum: peer, nccl);
+tests!(nothing_is_copied_between_product_and_sum: peer, shm, nccl);
 fn nothing_is_copied_between_product_and_sum(transport: Transport) {
     let job = Job::new(transport, 2).in_processes();
     job.run(|rank| check_copies(rank, transport == Transport::Nccl));
@@ -301,7 +301,7 @@ fn all_ranks_do_without_a_window_if_one_must(transport: Transport) {
     });
 }
 
-tests!(ranks_that_disagree_on_the_batch_get_an_error: host, peer);
+tests!(ranks_that_disagree_on_the_batch_get_an_error: host, peer, shm);
 fn ranks_that_disagree_on_the_batch_get_an_error(transport: Transport) {
     Job::new(transport, 2).in_processes().run(|rank| {
         let rows = 7 + rank.rank as usize;
@@ -313,7 +313,7 @@ fn ranks_that_disagree_on_the_batch_get_an_error(transport: Transport) {
     });
 }
 
-tests!(a_product_on_one_rank_alone_is_an_error: host, peer);
+tests!(a_product_on_one_rank_alone_is_an_error: host, peer, shm);
 fn a_product_on_one_rank_alone_is_an_error(transport: Transport) {
     Job::new(transport, 2).in_processes().run(|rank| {
         let product = Product::new(true, (Bf16, Bf16), [7, 32, 48], &[0, 1]);

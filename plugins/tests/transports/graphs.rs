@@ -49,7 +49,7 @@ impl Replay {
     }
 }
 
-tests!(graphs_meet_while_captured_and_replay_among_other_calls: peer, nccl);
+tests!(graphs_meet_while_captured_and_replay_among_other_calls: peer, shm, nccl);
 fn graphs_meet_while_captured_and_replay_among_other_calls(transport: Transport) {
     const ALL: &[u32] = &[2, 0, 1];
     let exchange = Case { collective: AllToAll, dims: vec![5, 333], axis: 1, ..Case::sum(0, ALL) };
@@ -63,12 +63,12 @@ fn graphs_meet_while_captured_and_replay_among_other_calls(transport: Transport)
     });
 }
 
-tests!(graph_context_and_world_end_in_any_order: peer, nccl);
+tests!(graph_context_and_world_end_in_any_order: peer, shm, nccl);
 fn graph_context_and_world_end_in_any_order(transport: Transport) {
     let orders = ["wcg", "gcw", "cwg", "cgw", "wgc", "gwc"];
     let case = Case::norm(2, 576, &[0, 1]);
     Job::new(transport, 2).run(|rank| {
-        for order in &orders[..if transport == Transport::Peer { 6 } else { 2 }] {
+        for order in &orders[..if transport.has_kernels() { 6 } else { 2 }] {
             rank.renew();
             let (replay, plugin) = Replay::capture(rank, &case);
             let (mut replay, mut plugin) = (Some(replay), Some(plugin));
@@ -91,7 +91,7 @@ fn graph_context_and_world_end_in_any_order(transport: Transport) {
     });
 }
 
-tests!(rebinding_fails_graphs_but_not_contexts: peer);
+tests!(rebinding_fails_graphs_but_not_contexts: peer, shm);
 fn rebinding_fails_graphs_but_not_contexts(transport: Transport) {
     let case = Case::sum(3000, &[0, 1]);
     Job::new(transport, 2).run(|rank| {
@@ -116,11 +116,11 @@ fn rebinding_fails_graphs_but_not_contexts(transport: Transport) {
     });
 }
 
-tests!(a_program_that_only_replays_sees_a_timeout_in_the_log: peer, nccl);
+tests!(a_program_that_only_replays_sees_a_timeout_in_the_log: peer, shm, nccl);
 fn a_program_that_only_replays_sees_a_timeout_in_the_log(transport: Transport) {
     let log = Log::start();
     // NCCL's replays keep the number that the call had when it was captured.
-    let call = if transport == Transport::Peer { "rank 0, call 5" } else { "rank 0, call 1" };
+    let call = if transport.has_kernels() { "rank 0, call 5" } else { "rank 0, call 1" };
     let phrases = [call, "AllReduceRmsNorm", "tag 4321", "for rank 1"];
     let is_logged = || log.count(Level::Error, &phrases) > 0;
     let mut job = Job::new(transport, 2);

@@ -18,10 +18,20 @@ use crate::rank::Rank;
 macro_rules! tests {
     ($scenario:ident: $($transport:ident),+) => {
         mod $scenario {
-            $(#[test]
-            fn $transport() {
-                crate::job::Transport::named(stringify!($transport)).test(super::$scenario);
-            })+
+            $(crate::job::tests!(@ $transport $scenario);)+
+        }
+    };
+    (@ host $scenario:ident) => {
+        #[test]
+        fn host() {
+            crate::job::Transport::Host.test(super::$scenario);
+        }
+    };
+    (@ $transport:ident $scenario:ident) => {
+        #[test]
+        #[ignore = "needs a GPU"]
+        fn $transport() {
+            crate::job::Transport::named(stringify!($transport)).test(super::$scenario);
         }
     };
 }
@@ -31,16 +41,28 @@ pub(crate) use tests;
 pub enum Transport {
     Host,
     Peer,
+    Shm,
     Nccl,
 }
 
 impl Transport {
     pub fn name(self) -> &'static str {
-        ["host", "peer", "nccl"][self as usize]
+        ["host", "peer", "shm", "nccl"][self as usize]
     }
 
     pub fn named(name: &str) -> Self {
-        [Self::Host, Self::Peer, Self::Nccl].into_iter().find(|it| it.name() == name).unwrap()
+        let all = [Self::Host, Self::Peer, Self::Shm, Self::Nccl];
+        all.into_iter().find(|it| it.name() == name).unwrap()
+    }
+
+    /// Whether mdtrt's own kernels move the data.
+    pub fn has_kernels(self) -> bool {
+        matches!(self, Self::Peer | Self::Shm)
+    }
+
+    /// The value for the host, for mdtrt's kernels or for NCCL.
+    pub fn pick<T: Copy>(self, [host, kernels, nccl]: [T; 3]) -> T {
+        [host, kernels, kernels, nccl][self as usize]
     }
 
     pub fn memory(self) -> MemoryKind {
@@ -52,9 +74,8 @@ impl Transport {
         static GPUS: Mutex<()> = Mutex::new(());
         if self == Self::Host || role().is_some() {
             return scenario(self);
-        } else if cuda::gpu_count() == 0 {
-            return note("skipped: there is no GPU");
         }
+        assert!(cuda::gpu_count() > 0, "this test needs a GPU");
         let (_gpus, start) = (GPUS.lock().unwrap_or_else(PoisonError::into_inner), Instant::now());
         let (_running, ended) = mpsc::channel::<()>();
         let name = thread::current().name().unwrap().to_owned();
@@ -91,6 +112,7 @@ impl Job {
         let (choice, timeout) = match transport {
             Transport::Host => (TransportChoice::Auto, LIMIT),
             Transport::Peer => (TransportChoice::Peer, Duration::from_secs(3)),
+            Transport::Shm => (TransportChoice::Shm, Duration::from_secs(3)),
             Transport::Nccl => (TransportChoice::Nccl, LIMIT),
         };
         let settings = Settings {

@@ -42,7 +42,7 @@ impl Kill {
         use Moment::*;
         let (moments, size) = match transport {
             Transport::Host => ([Calling, Meeting, Leaving, Calling], 3),
-            Transport::Peer => ([Calling, Meeting, Leaving, Replaying], 3),
+            Transport::Peer | Transport::Shm => ([Calling, Meeting, Leaving, Replaying], 3),
             Transport::Nccl => ([Calling, Meeting, Leaving, Replaying], 2),
         };
         let mut job = Job::new(transport, size);
@@ -69,7 +69,7 @@ impl Kill {
         rank.meet(&group);
         if self.moment == Moment::Meeting {
             // A rank that dies before it turns up looks like one that is late.
-            let patience = [100, 500, 5000][rank.transport() as usize];
+            let patience = rank.transport().pick([100, 500, 5000]);
             rank.job.settings.connect_timeout = Duration::from_millis(patience);
             let key = key(rank.rank, self.job.size);
             rank.renew();
@@ -81,7 +81,7 @@ impl Kill {
             rank.world.channel(&key, rank.stream())?;
         }
         let (meeting, calls) =
-            (start.elapsed(), Duration::from_millis([5, 60, 60][rank.transport() as usize]));
+            (start.elapsed(), Duration::from_millis(rank.transport().pick([5, 60, 60])));
         if self.moment == Moment::Replaying {
             let (replay, _plugin) = Replay::capture(rank, &Case::norm(4, 4096, &group));
             self.arm(rank, Moment::Replaying, calls);
@@ -148,13 +148,13 @@ fn call(rank: &mut Rank, case: &Case) -> Result<()> {
     status
 }
 
-tests!(no_hang_no_wrong_sum_and_no_leftover: host, peer, nccl);
+tests!(no_hang_no_wrong_sum_and_no_leftover: host, peer, shm, nccl);
 fn no_hang_no_wrong_sum_and_no_leftover(transport: Transport) {
     if let ["victim", number, venue] = role().unwrap_or_default().split(' ').collect::<Vec<_>>()[..]
     {
         Kill::new(transport, number.parse().unwrap()).be_victim(venue);
     }
-    let count = [200, 20, 4][transport as usize];
+    let count = transport.pick([200, 20, 4]);
     let start = |number| {
         let (kill, venue) = (Kill::new(transport, number), unique_name());
         // The survivor is the host `rank-0` to NCCL.

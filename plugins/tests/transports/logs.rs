@@ -16,6 +16,13 @@ impl Log {
         &LOG
     }
 
+    /// The same, with what is logged for information too.
+    pub fn start_verbose() -> &'static Self {
+        let log = Self::start();
+        log::set_max_level(LevelFilter::Info);
+        log
+    }
+
     /// The lines at `level` that hold all of `phrases`.
     pub fn count(&self, level: Level, phrases: &[&str]) -> usize {
         let is_it = |line: &str| phrases.iter().all(|phrase| line.contains(phrase));

@@ -16,6 +16,7 @@ mod rank;
 mod reference;
 
 // The tests.
+mod choice;
 mod collectives;
 mod faults;
 mod gemm;

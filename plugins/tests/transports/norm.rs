@@ -16,9 +16,9 @@ use crate::reference::verify_quantised;
 const BATCHES: [usize; 8] = [1, 4, 8, 16, 32, 64, 128, 256];
 const HIDDEN: [usize; 10] = [0, 1, 64, 100, 576, 2880, 4097, 8192, 32768, 70_000];
 
-fn table(transport: Transport, group: &[u32]) -> Vec<Case> {
+pub fn table(transport: Transport, group: &[u32]) -> Vec<Case> {
     // On a GPU the last batch has more rows than run at once.
-    let batch = if transport == Transport::Peer { 400_000 } else { 20_000 };
+    let batch = if transport.has_kernels() { 400_000 } else { 20_000 };
     let mut cases = Vec::new();
     for (dtype, hidden) in FLOATS.into_iter().flat_map(|dtype| HIDDEN.map(|it| (dtype, it))) {
         for rows in [0, 1, 3, batch / hidden.max(100)] {
@@ -57,19 +57,19 @@ pub fn check_table(rank: &mut Rank, group: &[u32], one_in: u64, round: u64) {
 
 /// The host has one algorithm.
 fn each_algorithm(rank: &mut Rank, mut check: impl FnMut(&mut Rank)) {
-    for &limit in &ALGORITHMS[..if rank.transport() == Transport::Peer { 2 } else { 1 }] {
+    for &limit in &ALGORITHMS[..if rank.transport().has_kernels() { 2 } else { 1 }] {
         rank.job.settings.oneshot_bytes = limit;
         rank.renew();
         check(rank);
     }
 }
 
-tests!(a_pair: host, peer);
+tests!(a_pair: host, peer, shm);
 fn a_pair(transport: Transport) {
     Job::new(transport, 2).run(|rank| each_algorithm(rank, |it| check_table(it, &[0, 1], 1, 0)));
 }
 
-tests!(groups_of_one_to_eight: host, peer);
+tests!(groups_of_one_to_eight: host, peer, shm);
 fn groups_of_one_to_eight(transport: Transport) {
     let one_in = if transport == Transport::Host { 5 } else { 2 };
     Job::new(transport, 8).run(|rank| {
@@ -79,10 +79,10 @@ fn groups_of_one_to_eight(transport: Transport) {
     });
 }
 
-tests!(a_rows_bits_depend_on_nothing_else: host, peer);
+tests!(a_rows_bits_depend_on_nothing_else: host, peer, shm);
 fn a_rows_bits_depend_on_nothing_else(transport: Transport) {
     const ROW: usize = 5;
-    let batch = if transport == Transport::Peer { 1_000_000 } else { 0 };
+    let batch = if transport.has_kernels() { 1_000_000 } else { 0 };
     // The first row, the number of rows, and whether they are unaligned.
     let batches = |hidden: usize| {
         [(ROW, 1, false), (ROW, 1, true), (3, 3, true), (0, 6 + batch / hidden, false)]
@@ -115,7 +115,7 @@ fn a_rows_bits_depend_on_nothing_else(transport: Transport) {
     });
 }
 
-tests!(the_kernels_for_one_group_size_give_the_general_kernels_bits: peer);
+tests!(the_kernels_for_one_group_size_give_the_general_kernels_bits: peer, shm);
 fn the_kernels_for_one_group_size_give_the_general_kernels_bits(transport: Transport) {
     for size in [2, 4, 8] {
         Job::new(transport, size).run(|rank| {
@@ -158,7 +158,7 @@ fn quantise(rank: &mut Rank, weights: &[f32], format: DataType) -> Outputs {
     rank.outputs(&staged).unwrap()
 }
 
-tests!(quantising_gives_the_codes_worked_out_by_hand: host, peer);
+tests!(quantising_gives_the_codes_worked_out_by_hand: host, peer, shm);
 fn quantising_gives_the_codes_worked_out_by_hand(transport: Transport) {
     Job::new(transport, 1).run(|rank| {
         // In bf16, 0.5313 becomes 0.53125, which scales to a tie between 1 and 1.125.

@@ -20,7 +20,12 @@ pub struct Process(Child);
 pub fn copy(wrapper: &[&str], role: &str) -> Command {
     let mut command = Command::new("env");
     command.args(wrapper).arg(env::current_exe().unwrap());
-    command.args([thread::current().name().unwrap(), "--exact", "--nocapture"]);
+    command.args([
+        thread::current().name().unwrap(),
+        "--exact",
+        "--include-ignored",
+        "--nocapture",
+    ]);
     command.env(ROLE, role).stdout(Stdio::piped());
     command
 }

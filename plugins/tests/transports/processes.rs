@@ -119,7 +119,8 @@ fn a_forked_child_does_not_close_its_parents_group_or_directory() {
 }
 
 #[test]
-fn two_network_namespaces_stand_in_for_two_machines() {
+#[ignore = "needs `unshare`, `ip` and the right to make a network namespace"]
+fn two_machines_meet_and_sum_needs_namespaces() {
     let ip = |commands: String| {
         for command in commands.split(", ") {
             assert!(Command::new("ip").args(command.split(' ')).status().unwrap().success());
@@ -158,16 +159,12 @@ fn two_network_namespaces_stand_in_for_two_machines() {
         return;
     }
     let unshare = ["unshare", "--map-root-user", "--net"];
-    let probe =
-        Command::new("env").args(unshare).args(["ip", "link", "add", "type", "veth"]).status();
-    if !probe.unwrap().success() {
-        return note("skipped: needs `unshare`, `ip` and the right to make a network namespace");
-    }
     Process::start(&mut copy(&unshare, "first")).assert_passes();
 }
 
 #[test]
-fn a_plain_user_runs_a_job_but_cannot_join_another_users() {
+#[ignore = "needs root"]
+fn a_plain_user_runs_a_job_but_cannot_join_another_users_needs_root() {
     let refused = |venue: &str, rank| {
         let brief = Settings { connect_timeout: Duration::from_secs(1), ..settings() };
         let world = World::with_settings(config_at(venue, rank, 2), brief).unwrap();
@@ -180,9 +177,8 @@ fn a_plain_user_runs_a_job_but_cannot_join_another_users() {
         refused(venue, 1);
     }) {
         return;
-    } else if !Uid::effective().is_root() {
-        return note("skipped: only root can become another user");
     }
+    assert!(Uid::effective().is_root(), "only root can become another user");
     let venue = unique_name();
     thread::scope(|scope| {
         scope.spawn(|| take_part(&world_at(&venue, 0, 2), 0, 2));

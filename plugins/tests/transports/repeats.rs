@@ -9,7 +9,7 @@ use crate::job::{Job, Transport, tests};
 
 const PAIR: &[u32] = &[0, 1];
 
-tests!(a_context_follows_its_tensors_as_they_move_and_change_shape: host, peer, nccl);
+tests!(a_context_follows_its_tensors_as_they_move_and_change_shape: host, peer, shm, nccl);
 fn a_context_follows_its_tensors_as_they_move_and_change_shape(transport: Transport) {
     let norm = |quant| Case {
         norm: Norm { has_bias: true, quant, ..Norm::default() },
@@ -48,7 +48,7 @@ fn a_context_follows_its_tensors_as_they_move_and_change_shape(transport: Transp
     }
 }
 
-tests!(a_kept_roll_call_carries_the_new_tag: peer);
+tests!(a_kept_roll_call_carries_the_new_tag: peer, shm);
 fn a_kept_roll_call_carries_the_new_tag(transport: Transport) {
     // Between processes, a large grid on a second channel has a roll call.
     let case = |rows, tag| Case { channel: 1, tag, ..Case::norm(rows, 8192, PAIR) };

@@ -4,6 +4,8 @@ use std::time::{Duration, Instant};
 use std::{fs, mem, thread};
 
 use mdtrt_comm::DataType::Bf16;
+use nix::libc;
+use nix::unistd::{Uid, setuid};
 
 use crate::case::Case;
 use crate::channels::{LIMIT, each_rank, take_part, world_at};
@@ -29,8 +31,13 @@ fn wait_until_nccl_has_freed() {
     }
 }
 
-/// Descriptors, threads, bytes of heap, and bytes of GPU memory.
-fn usage(transport: Transport) -> [usize; 4] {
+/// How many times this process has mapped the host memory of `shm`.
+fn host_mappings() -> usize {
+    fs::read_to_string("/proc/self/maps").unwrap().matches("/memfd:mdtrt").count()
+}
+
+/// Descriptors, threads, bytes of heap, bytes of GPU memory, and mappings of host memory.
+fn usage(transport: Transport) -> [usize; 5] {
     if transport == Transport::Nccl {
         wait_until_nccl_has_freed();
     }
@@ -40,8 +47,8 @@ fn usage(transport: Transport) -> [usize; 4] {
         cuda::used_memory()
     });
     // SAFETY: this only reads the allocator's totals.
-    let heap = unsafe { nix::libc::mallinfo2() };
-    [count("fd"), count("task"), heap.uordblks + heap.hblkhd, gpu.unwrap_or(0)]
+    let heap = unsafe { libc::mallinfo2() };
+    [count("fd"), count("task"), heap.uordblks + heap.hblkhd, gpu.unwrap_or(0), host_mappings()]
 }
 
 /// Runs `work` in a process that does nothing else.
@@ -60,20 +67,23 @@ pub fn assert_no_leak(transport: Transport, count: usize, mut cycle: impl FnMut(
     // The driver has pools, and what a graph held is freed at the next meeting. A leak in every
     // cycle is well above either.
     let slack = match transport {
-        Transport::Host => [0, 0, 64 << 10, 0],
-        _ => [12, 4, 4 << 20, 96 << 20],
+        Transport::Host => [0, 0, 64 << 10, 0, 0],
+        _ => [12, 4, 4 << 20, 96 << 20, 12],
     };
-    let has_leaked = |after: [usize; 4]| (0..4).any(|it| after[it] > before[it] + slack[it]);
+    let has_leaked = |after: [usize; 5]| (0..5).any(|it| after[it] > before[it] + slack[it]);
     // A thread stays listed for a moment after it has been joined.
     let start = Instant::now();
     while has_leaked(usage(transport)) && start.elapsed() < LIMIT / 5 {
         thread::sleep(Duration::from_millis(10));
     }
     let after = usage(transport);
-    assert!(!has_leaked(after), "descriptors, threads, heap, GPU: {before:?} became {after:?}");
+    assert!(
+        !has_leaked(after),
+        "descriptors, threads, heap, GPU, mappings: {before:?} became {after:?}"
+    );
 }
 
-tests!(two_hundred_cycles_leak_nothing: host, peer);
+tests!(two_hundred_cycles_leak_nothing: host, peer, shm);
 fn two_hundred_cycles_leak_nothing(transport: Transport) {
     let cycle = |number: usize| {
         if transport == Transport::Host {
@@ -99,7 +109,7 @@ fn two_hundred_communicators_leak_nothing(transport: Transport) {
     });
 }
 
-tests!(memory_is_bounded_and_does_not_grow_with_layers: peer);
+tests!(memory_is_bounded_and_does_not_grow_with_layers: peer, shm);
 fn memory_is_bounded_and_does_not_grow_with_layers(transport: Transport) {
     Job::new(transport, 2).run(|rank| {
         // The kernels are loaded once for all channels.
@@ -122,7 +132,28 @@ fn memory_is_bounded_and_does_not_grow_with_layers(transport: Transport) {
     });
 }
 
-tests!(a_process_exits_cleanly_with_everything_alive: host, peer, nccl);
+tests!(host_memory_has_no_name_and_goes_with_its_channel: shm);
+fn host_memory_has_no_name_and_goes_with_its_channel(transport: Transport) {
+    let named = || fs::read_to_string("/proc/self/maps").unwrap().matches("/dev/shm/").count();
+    Job::new(transport, 2).in_processes().run(|rank| {
+        // It needs no privilege and no allowance of locked memory.
+        // SAFETY: this reads one struct.
+        unsafe {
+            libc::setrlimit(libc::RLIMIT_MEMLOCK, &libc::rlimit { rlim_cur: 0, rlim_max: 0 })
+        };
+        if Uid::effective().is_root() {
+            setuid(Uid::from_raw(65534)).unwrap();
+        }
+        let before = named();
+        rank.meet(&[0, 1]);
+        rank.check(&Case::sum(100_000, &[0, 1]));
+        assert_eq!((host_mappings(), named()), (2, before));
+        rank.renew();
+        assert_eq!(host_mappings(), 0);
+    });
+}
+
+tests!(a_process_exits_cleanly_with_everything_alive: host, peer, shm, nccl);
 fn a_process_exits_cleanly_with_everything_alive(transport: Transport) {
     let case = Case::sum(1000, &[0, 1]);
     Job::new(transport, 2).in_processes().run(|rank| {

@@ -1,6 +1,6 @@
 //! A long run of random calls, whose data differs for every rank and call.
 //!
-//! The `peer` protocol has no counter to start just below its wrap-around: its tags have one bit,
+//! The kernels' protocol has no counter to start just below its wrap-around: its tags have one bit,
 //! so each wraps every other time that its place is written.
 
 use std::collections::HashMap;
@@ -37,7 +37,7 @@ fn random_case(kinds: &[Collective], number: u64) -> Case {
     Case { axis: 1, is_skewed, seed: number, ..case }
 }
 
-tests!(random_calls_with_random_delays: host, peer);
+tests!(random_calls_with_random_delays: host, peer, shm);
 fn random_calls_with_random_delays(transport: Transport) {
     let calls = if transport == Transport::Host { 5000 } else { 1_000_000 };
     let common = [SUM, Collective::AllReduceRmsNorm].repeat(8);

@@ -41,7 +41,7 @@ fn side_by_side(
 
 /// The last case fills the share of the GPU that a channel may take.
 fn check_both(rank: &mut Rank, plugins: &mut [Plugin; 2], case: &Case) {
-    let most = if rank.transport() == Transport::Peer { 500 } else { 20 };
+    let most = if rank.transport().has_kernels() { 500 } else { 20 };
     for rows in [1, 7, most] {
         let dims = vec![rows, case.dims[1]];
         let cases = [0, 1].map(|seed| Case { seed, dims: dims.clone(), ..case.clone() });
@@ -54,7 +54,7 @@ fn check_both(rank: &mut Rank, plugins: &mut [Plugin; 2], case: &Case) {
     }
 }
 
-tests!(contexts_and_channels_run_in_opposite_orders: host, peer, nccl);
+tests!(contexts_and_channels_run_in_opposite_orders: host, peer, shm, nccl);
 fn contexts_and_channels_run_in_opposite_orders(transport: Transport) {
     let case = Case::norm(1, 4096, &[0, 1]);
     Job::new(transport, 2).run(|rank| {
@@ -77,7 +77,7 @@ fn contexts_and_channels_run_in_opposite_orders(transport: Transport) {
     });
 }
 
-tests!(a_waiting_grid_leaves_room_for_our_other_kernels: peer);
+tests!(a_waiting_grid_leaves_room_for_our_other_kernels: peer, shm);
 fn a_waiting_grid_leaves_room_for_our_other_kernels(transport: Transport) {
     Job::new(transport, 3).run(|rank| {
         let group: &[u32] = if rank.rank == 2 { &[2] } else { &[0, 1] };
@@ -115,7 +115,7 @@ fn ends_soon(stream: Stream) -> bool {
     is_idle(stream)
 }
 
-tests!(engines_with_large_kernels_run_in_opposite_orders: peer);
+tests!(engines_with_large_kernels_run_in_opposite_orders: peer, shm);
 fn engines_with_large_kernels_run_in_opposite_orders(transport: Transport) {
     Job::new(transport, 2).in_processes().run(|rank| {
         // An engine is a product, whose blocks need whole multiprocessors, and then a large norm.
@@ -150,7 +150,7 @@ fn engines_with_large_kernels_run_in_opposite_orders(transport: Transport) {
     });
 }
 
-tests!(two_calls_at_once_fail_the_group: host, peer);
+tests!(two_calls_at_once_fail_the_group: host, peer, shm);
 fn two_calls_at_once_fail_the_group(transport: Transport) {
     let case = Case::sum(5000, &[0, 1]);
     let phrases = ["at once", "`channel`", "--maxAuxStreams=0"];
@@ -170,7 +170,7 @@ fn two_calls_at_once_fail_the_group(transport: Transport) {
     });
 }
 
-tests!(a_stream_of_an_unsuitable_context_is_refused: peer, nccl);
+tests!(a_stream_of_an_unsuitable_context_is_refused: peer, shm, nccl);
 fn a_stream_of_an_unsuitable_context_is_refused(transport: Transport) {
     Job::new(transport, 1).in_processes().run(|rank| {
         let (case, foreign) = (Case::sum(10, &[0]), foreign_stream());

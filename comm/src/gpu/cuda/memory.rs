@@ -1,11 +1,9 @@
-//! Memory that the library owns: on a GPU and shared with peers, or on the host and seen by a GPU.
+//! GPU memory that the library owns, for itself or shared with peers.
 
 use std::ffi::c_void;
 use std::ops::Range;
 use std::os::fd::{AsRawFd, FromRawFd, OwnedFd};
 use std::ptr::without_provenance_mut;
-use std::sync::Arc;
-use std::sync::atomic::AtomicU32;
 
 use cudarc::driver::sys::{self, CUmemAllocationHandleType};
 
@@ -35,25 +33,42 @@ struct Allocation(sys::CUmemGenericAllocationHandle);
 impl Mapping {
     /// Allocates at least `bytes` on `device`. The descriptor lets others map them.
     pub fn allocate(device: Device, bytes: usize) -> Result<(Self, OwnedFd)> {
-        // SAFETY: the properties are plain data, and the driver writes one value per call. The
-        // descriptor that it exports is new, and ours to close.
+        let ((mapping, allocation), mut descriptor) =
+            (Self::create(device, bytes, DESCRIPTOR)?, -1);
+        let out = (&raw mut descriptor).cast();
+        // SAFETY: the driver writes one descriptor, which is new, and ours to close.
+        unsafe {
+            driver!(cuMemExportToShareableHandle(out, allocation.0, DESCRIPTOR, 0))?;
+            Ok((mapping, OwnedFd::from_raw_fd(descriptor)))
+        }
+    }
+
+    /// The same for this member alone. Unlike [`Scratch`], it is freed without waiting for kernels.
+    pub fn private(device: Device, bytes: usize) -> Result<Self> {
+        let none = CUmemAllocationHandleType::CU_MEM_HANDLE_TYPE_NONE;
+        Ok(Self::create(device, bytes, none)?.0)
+    }
+
+    fn create(
+        device: Device,
+        bytes: usize,
+        handles: CUmemAllocationHandleType,
+    ) -> Result<(Self, Allocation)> {
+        // SAFETY: the properties are plain data, and the driver writes one value per call.
         unsafe {
             let properties = sys::CUmemAllocationProp {
                 type_: sys::CUmemAllocationType::CU_MEM_ALLOCATION_TYPE_PINNED,
-                requestedHandleTypes: DESCRIPTOR,
+                requestedHandleTypes: handles,
                 location: location(device),
                 ..std::mem::zeroed()
             };
             let least = sys::CUmemAllocationGranularity_flags::CU_MEM_ALLOC_GRANULARITY_MINIMUM;
-            let (mut granularity, mut handle, mut descriptor) = (1, 0, -1);
+            let (mut granularity, mut handle) = (1, 0);
             driver!(cuMemGetAllocationGranularity(&mut granularity, &properties, least))?;
             let bytes = bytes.next_multiple_of(granularity);
             driver!(cuMemCreate(&mut handle, bytes, &properties, 0))?;
             let allocation = Allocation(handle);
-            let mapping = Self::map(&allocation, bytes, device)?;
-            let out = (&raw mut descriptor).cast();
-            driver!(cuMemExportToShareableHandle(out, handle, DESCRIPTOR, 0))?;
-            Ok((mapping, OwnedFd::from_raw_fd(descriptor)))
+            Ok((Self::map(&allocation, bytes, device)?, allocation))
         }
     }
 
@@ -142,58 +157,5 @@ impl Drop for Scratch {
     fn drop(&mut self) {
         // SAFETY: the memory is ours, and whoever queues work on it keeps it until that ends.
         let _ = self.context.aside(|| unsafe { driver!(cuMemFree_v2(self.addresses.start)) });
-    }
-}
-
-/// Zeroed host words that kernels can read and write.
-///
-/// The memory is ours and only lent to the driver, so threads may still use [`HostPage::words`]
-/// after the caller has destroyed the context.
-pub(crate) struct HostPage {
-    words: Arc<Words>,
-    address: u64,
-    context: Context,
-}
-
-/// A page of its own, because the driver pins whole pages.
-#[cfg_attr(target_arch = "aarch64", repr(align(65536)))]
-#[repr(align(4096))]
-pub(crate) struct Words(pub [AtomicU32; 1024]);
-
-impl HostPage {
-    pub fn new(context: Context) -> Result<Self> {
-        let words = Arc::new(Words([const { AtomicU32::new(0) }; 1024]));
-        let host = Arc::as_ptr(&words).cast_mut().cast();
-        let flags = sys::CU_MEMHOSTREGISTER_DEVICEMAP;
-        // SAFETY: the page lives until `drop` has taken it back from the driver.
-        context.aside(|| unsafe {
-            driver!(cuMemHostRegister_v2(host, size_of::<Words>(), flags))?;
-            let mut page = Self { words, address: 0, context };
-            driver!(cuMemHostGetDevicePointer_v2(&mut page.address, host, 0))?;
-            Ok(page)
-        })
-    }
-
-    /// The page as kernels address it.
-    pub fn address(&self) -> u64 {
-        self.address
-    }
-
-    /// Queues a store to the first word. The caller keeps the page until that has run.
-    pub fn queue_store(&self, word: u32, stream: Stream) -> Result<()> {
-        // SAFETY: the word is mapped, and the host uses it only atomically.
-        unsafe { driver!(cuStreamWriteValue32_v2(stream.raw().cast(), self.address, word, 0)) }
-    }
-
-    pub fn words(&self) -> Arc<Words> {
-        self.words.clone()
-    }
-}
-
-impl Drop for HostPage {
-    fn drop(&mut self) {
-        let host = Arc::as_ptr(&self.words).cast_mut().cast();
-        // SAFETY: `new` registered this page, and whoever launches kernels keeps it until they end.
-        let _ = self.context.aside(|| unsafe { driver!(cuMemHostUnregister(host)) });
     }
 }

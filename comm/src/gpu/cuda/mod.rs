@@ -1,5 +1,6 @@
 //! The few driver calls that mdtrt needs, with owned handles and errors instead of panics.
 
+mod host;
 mod memory;
 mod module;
 mod stream;
@@ -13,7 +14,8 @@ use std::sync::OnceLock;
 use cudarc::driver::sys::{self, CUdevice_attribute, CUresult, CUstreamCaptureMode};
 use serde::{Deserialize, Serialize};
 
-pub(crate) use memory::{HostPage, Mapping, Scratch, Words, fill};
+pub(crate) use host::{HostMapping, HostPage, Words};
+pub(crate) use memory::{Mapping, Scratch, fill};
 pub(crate) use module::{Grid, Module};
 pub(crate) use stream::{Capture, Event, PrivateStream};
 
@@ -108,6 +110,11 @@ impl Device {
         let major = CUdevice_attribute::CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR;
         let minor = CUdevice_attribute::CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR;
         Ok((self.attribute(major)?, self.attribute(minor)?))
+    }
+
+    /// The nearest node of host memory, if the machine has nodes and the driver can tell.
+    fn numa_node(self) -> Option<u32> {
+        self.attribute(CUdevice_attribute::CU_DEVICE_ATTRIBUTE_HOST_NUMA_ID).ok()?.try_into().ok()
     }
 
     /// Whether NVLink joins the two. The driver only says that indirectly: PCIe lacks atomics.

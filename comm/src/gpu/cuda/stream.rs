@@ -35,6 +35,14 @@ impl PrivateStream {
         self.complete(|_| unsafe { driver!(cuMemsetD32Async(address, word, count, self.0)) })
     }
 
+    /// Writes `words` to the start of `mapping`.
+    pub fn write(&self, mapping: &Mapping, words: &[u32]) -> Result<()> {
+        let (bytes, host) = (size_of_val(words), words.as_ptr().cast());
+        let address = mapping.range(0, bytes);
+        // SAFETY: both ranges are valid, and the work ends before this returns.
+        self.complete(|_| unsafe { driver!(cuMemcpyHtoDAsync_v2(address, host, bytes, self.0)) })
+    }
+
     /// Reads `mapping` from byte `offset` into `words`.
     pub fn read(&self, mapping: &Mapping, offset: usize, words: &mut [u32]) -> Result<()> {
         let (bytes, host) = (size_of_val(words), words.as_mut_ptr().cast());

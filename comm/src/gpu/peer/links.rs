@@ -1,39 +1,20 @@
-//! The buffers that members push into: their layout, sharing them, and trying each link.
+//! A member's end of a group's links, and the routes that its kernels take over them.
 
 use std::mem::offset_of;
-use std::os::fd::{AsFd, OwnedFd};
 use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
-use mdtrt_kernels::{
-    CopyParams, Counters, HEADER_WORDS, LABEL_BYTES, LINE_BYTES, MAILBOX_BYTES, Region, Route,
-    SLOTS, TAG_WORDS,
-};
+use mdtrt_kernels::{Counters, LABEL_BYTES, LINE_BYTES, Route, SLOTS};
 
+use super::buffers::{Buffers, COMPLAINT_BYTES, COMPLAINTS_AT, COUNTERS_AT, MAILBOXES_AT, TAGS_AT};
 use super::header;
-use crate::gpu::cuda::{Device, HostPage, Mapping, Module, PrivateStream};
+use crate::gpu::cuda::{HostPage, Mapping, Module, PrivateStream};
 use crate::gpu::gemm::WORKSPACE_BYTES;
-use crate::gpu::launch::{copy, poison_word};
+use crate::gpu::launch::poison_word;
 use crate::gpu::plan::{Fabric, Plan, Planner};
-use crate::gpu::{Gpu, agree, shares_contexts, shares_gpus};
+use crate::gpu::{Gpu, all_succeed, shares_contexts, shares_gpus};
 use crate::rendezvous::Mesh;
-use crate::{Call, ChannelKey, Error, Group, Result, Settings};
-
-const WORD: usize = size_of::<u32>();
-const MEMBERS: usize = SLOTS as usize;
-/// Each word of a header travels beside a flag.
-const COMPLAINT_BYTES: usize = 2 * HEADER_WORDS as usize * WORD;
-const TRIAL_BYTES: usize = LINE_BYTES as usize;
-
-// A member's buffer holds these, then each warp's tags, then the mailboxes.
-const COUNTERS_AT: usize = 0;
-const COMPLAINTS_AT: usize = LINE_BYTES as usize;
-const TRIALS_AT: usize = COMPLAINTS_AT + MEMBERS * COMPLAINT_BYTES;
-const TAGS_AT: usize = TRIALS_AT + MEMBERS * TRIAL_BYTES;
-
-fn mailboxes_at(planner: &Planner) -> usize {
-    (TAGS_AT + (planner.warps * TAG_WORDS) as usize * WORD).next_multiple_of(LINE_BYTES as usize)
-}
+use crate::{Call, ChannelKey, Group, Result, Settings};
 
 /// All that a member's kernels use.
 pub(in crate::gpu) struct Links {
@@ -47,117 +28,60 @@ pub(in crate::gpu) struct Links {
     pub(super) waiting_blocks: u32,
     /// cuBLASLt's, from the channel's first product.
     workspace: OnceLock<Mapping>,
-    /// Every member's buffer, by index, mapped for this member's GPU.
-    buffers: Vec<Mapping>,
+    pub(super) buffers: Buffers,
     index: usize,
     /// [`Self::slots`] of the members in ascending order, by the logarithm of the depth.
     usual_slots: [OnceLock<Route>; SLOTS.ilog2() as usize],
+    /// See [`Self::keep`].
+    unused: Vec<Links>,
 }
 
 impl Links {
-    /// Shares buffers and sends real bytes over every link. All members get the same inner error,
-    /// which says why they cannot use this transport. Runs within the module's context.
-    pub fn try_out(
+    /// For up to [`SLOTS`] members on one machine. All get the same inner error. Runs within the
+    /// module's context.
+    pub(super) fn new(
         mesh: &mut Mesh,
         key: &ChannelKey,
         module: &Arc<Module>,
         gpus: &[Gpu],
+        fabric: Fabric,
         settings: &Settings,
     ) -> Result<Result<Self>> {
-        /// Unwraps this member's result if the step went well for all.
-        macro_rules! all_succeed {
-            ($step:expr, $told:expr) => {{
-                let mine = $step;
-                match agree(mesh, mine.as_ref().map($told).map_err(Error::clone))? {
-                    Ok(told) => (mine?, told),
-                    Err(reason) => return Ok(Err(reason)),
-                }
-            }};
-        }
-        if !mesh.is_local() {
-            return Ok(Err(Error::environment("its ranks are on several machines")));
-        } else if gpus.len() > MEMBERS {
-            return Ok(Err(Error::environment(format!("it has more than {MEMBERS} ranks"))));
-        }
-
-        let (index, ranks) = (mesh.index(), mesh.members().to_vec());
-        let device = module.context().device()?;
-        let fabrics = mesh.all_gather(&slowest_fabric(device, gpus, index))?;
+        // Half, so that two channels always fit.
+        let room = |gpu: &Gpu| (gpu.resident_warps / 2).min(fabric.most_warps(settings));
         let planner = Planner {
             members: gpus.len() as u32,
-            // Half, so that two channels always fit.
-            warps: (least_share(gpus, |gpu| gpu.resident_warps) / 2).max(1),
+            warps: least_share(gpus, room).max(1),
             has_clusters: gpus.iter().all(|gpu| gpu.has_clusters),
-            fabric: fabrics.into_iter().max().unwrap_or(Fabric::Pcie),
+            fabric,
             oneshot_bytes: settings.oneshot_bytes,
         };
-
-        let ((own, descriptor), sizes) =
-            all_succeed!(allocate(device, &planner, index), |(own, _)| own.bytes());
-        let mut own = Some(own);
-        let descriptors = mesh.share_descriptor(descriptor.as_fd())?;
-        let map = |member: usize| match &descriptors[member] {
-            None => Ok(own.take().expect("one descriptor is missing: our own")),
-            Some(descriptor) => {
-                Mapping::import(descriptor, sizes[member], device).map_err(|error| {
-                    error.within(format_args!("its GPU cannot reach rank {}'s", ranks[member]))
-                })
-            }
+        let buffers = match Buffers::share(mesh, module.context(), &planner, settings)? {
+            Ok(buffers) => buffers,
+            Err(reason) => return Ok(Err(reason)),
         };
-        let links = (0..gpus.len()).map(map).collect::<Result<_>>().and_then(|buffers| {
-            let (status, timeout) = (HostPage::new(module.context())?, settings.timeout);
-            let (shares_gpus, workspace) = (shares_gpus(gpus), OnceLock::new());
-            let links = Self {
-                module: module.clone(),
-                planner,
-                status,
-                timeout,
-                shares_gpus,
-                waiting_blocks: waiting_blocks(key, gpus),
-                workspace,
-                buffers,
-                index,
-                usual_slots: Default::default(),
-            };
-            links.send_trials().map(|()| links)
-        });
-        let (links, _) = all_succeed!(links, |_| ());
-        // This last round also keeps any kernel from waiting while a peer still sets up.
-        Ok(agree(mesh, links.check_trials(&ranks))?.map(|_| links))
+        #[cfg(test)]
+        let buffers = tests::cut::apply(buffers, mesh.index(), fabric);
+        let (status, _) = all_succeed!(mesh, HostPage::new(module.context()), |_| ());
+        Ok(Ok(Self {
+            module: module.clone(),
+            planner,
+            status,
+            timeout: settings.timeout,
+            shares_gpus: shares_gpus(gpus),
+            waiting_blocks: waiting_blocks(key, gpus),
+            workspace: OnceLock::new(),
+            buffers,
+            index: mesh.index(),
+            usual_slots: Default::default(),
+            unused: Vec::new(),
+        }))
     }
 
-    fn send_trials(&self) -> Result<()> {
-        let trial = |buffer: &Mapping| Region {
-            address: buffer.range(TRIALS_AT + self.index * TRIAL_BYTES, TRIAL_BYTES),
-            ..Region::default()
-        };
-        PrivateStream::new()?.complete(|stream| {
-            self.buffers.iter().try_for_each(|buffer| {
-                #[cfg(test)]
-                if tests::cut::is_cut(self, buffer) {
-                    return Ok(());
-                }
-                let (input, output) = (trial(&self.buffers[self.index]), trial(buffer));
-                let params = CopyParams { input, output, bytes: TRIAL_BYTES as u64 };
-                // SAFETY: both ranges are mapped, and the kernel ends before this returns.
-                unsafe { copy(&self.module, &params, 1, stream) }
-            })
-        })
-    }
-
-    fn check_trials(&self, ranks: &[u32]) -> Result<()> {
-        let mut words = vec![0; ranks.len() * TRIAL_BYTES / WORD];
-        PrivateStream::new()?.read(&self.buffers[self.index], TRIALS_AT, &mut words)?;
-        for (sender, trial) in words.chunks(TRIAL_BYTES / WORD).enumerate() {
-            if trial.iter().any(|&word| word != trial_word(sender)) {
-                return Err(Error::environment(format!(
-                    "test data from rank {}'s GPU did not arrive, although the driver offers peer \
-                     access (an IOMMU or PCIe ACS often causes this)",
-                    ranks[sender]
-                )));
-            }
-        }
-        Ok(())
+    /// Holds links that were not chosen. Freeing pinned memory can wait for another channel's kernel,
+    /// which may be waiting for a member that is still meeting this one.
+    pub(super) fn keep(&mut self, unused: impl Iterator<Item = Self>) {
+        self.unused.extend(unused);
     }
 
     /// The address of the workspace. Runs within [`Context::aside`].
@@ -167,14 +91,13 @@ impl Links {
         if let Some(workspace) = self.workspace.get() {
             return Ok(workspace.address());
         }
-        // Unlike plain memory, this is freed without waiting for other ranks' kernels.
-        let (workspace, _) = Mapping::allocate(self.module.context().device()?, WORKSPACE_BYTES)?;
+        let workspace = Mapping::private(self.module.context().device()?, WORKSPACE_BYTES)?;
         Ok(self.workspace.get_or_init(|| workspace).address())
     }
 
     /// Sets [`Counters::health`], which fails every later kernel on these links.
     pub(super) fn close(&self, health: u32) -> Result<()> {
-        let (own, at) = (&self.buffers[self.index], COUNTERS_AT + offset_of!(Counters, health));
+        let (own, at) = (&self.buffers.own, COUNTERS_AT + offset_of!(Counters, health));
         self.module.context().aside(|| PrivateStream::new()?.set(own, at, 1, health))
     }
 
@@ -188,7 +111,9 @@ impl Links {
         Route {
             header,
             signature: header::signature(&header),
-            labels_first: (plan.rounds > 1).into(),
+            timeout_ns: self.timeout.as_nanos().try_into().unwrap_or(u64::MAX),
+            writes_once: self.planner.writes_once(call.collective).into(),
+            eager_polls: self.planner.eager_polls(plan),
             poison: poison_word(call.dtype),
             ..*slots
         }
@@ -196,16 +121,14 @@ impl Links {
 
     /// The part of a route that depends only on the group's order and the depth.
     fn slots(&self, group: &Group, depth: u32) -> Route {
-        let own = self.buffers[self.index].address();
-        let mailboxes_at = mailboxes_at(&self.planner) as u64;
+        let (own, shared) = (self.buffers.own.address(), &self.buffers.shared);
         let places = self.planner.max_depth();
         let mut route = Route {
-            mailboxes: own + mailboxes_at,
-            complaints: own + COMPLAINTS_AT as u64,
+            mailboxes: shared[self.index] + MAILBOXES_AT as u64,
+            complaints: shared[self.index] + COMPLAINTS_AT as u64,
             tags: own + TAGS_AT as u64,
             counters: own + COUNTERS_AT as u64,
             status: self.status.address(),
-            timeout_ns: self.timeout.as_nanos().try_into().unwrap_or(u64::MAX),
             members: self.planner.members,
             member_shift: places.ilog2(),
             depth,
@@ -216,22 +139,26 @@ impl Links {
         // still find each other's labels.
         let (mut slot, mut taken) = (0, 0u32);
         for (position, member) in group.member_indices().enumerate() {
-            let buffer = self.buffers[member].address();
+            let mailboxes = shared[member] + MAILBOXES_AT as u64;
             route.complaint_out[member] =
-                buffer + (COMPLAINTS_AT + self.index * COMPLAINT_BYTES) as u64;
+                shared[member] + (COMPLAINTS_AT + self.index * COMPLAINT_BYTES) as u64;
             route.first_slots |= 1 << slot;
             if member == self.index {
                 route.position = position as u32;
             }
             for nth in 0..depth {
                 let my_place = self.index as u32 * places + nth;
-                route.line_out[slot] = buffer + mailboxes_at + u64::from(my_place * LINE_BYTES);
-                route.label_out[slot] = buffer + mailboxes_at + u64::from(my_place * LABEL_BYTES);
+                route.line_out[slot] = mailboxes + u64::from(my_place * LINE_BYTES);
+                route.label_out[slot] = mailboxes + u64::from(my_place * LABEL_BYTES);
                 route.place[slot] = member as u32 * places + nth;
+                route.common_in[slot] = mailboxes + u64::from(route.place[slot] * LINE_BYTES);
                 route.remote_slots |= u32::from(member != self.index) << slot;
                 taken |= 1 << route.place[slot];
                 slot += 1;
             }
+        }
+        if self.planner.rotates() {
+            route.last_slots = (1 << (route.position * depth)) - 1;
         }
         // Idle slots carry the other places' tags, since those change halves with every step too.
         for place in &mut route.place[slot..] {
@@ -254,32 +181,10 @@ fn waiting_blocks(key: &ChannelKey, gpus: &[Gpu]) -> u32 {
 }
 
 /// The smallest member's part of what its GPU `has`.
-fn least_share(gpus: &[Gpu], has: fn(&Gpu) -> u32) -> u32 {
+fn least_share(gpus: &[Gpu], has: impl Fn(&Gpu) -> u32) -> u32 {
     let share =
         |gpu: &Gpu| has(gpu) / gpus.iter().filter(|other| other.uuid == gpu.uuid).count() as u32;
     gpus.iter().map(share).min().unwrap_or(0)
-}
-
-fn slowest_fabric(device: Device, gpus: &[Gpu], index: usize) -> Fabric {
-    let is_fast = |gpu: &Gpu| {
-        gpu.uuid == gpus[index].uuid
-            || Device::find(gpu.uuid).is_some_and(|other| device.has_nvlink_to(other))
-    };
-    if gpus.iter().all(is_fast) { Fabric::NvLink } else { Fabric::Pcie }
-}
-
-/// A zeroed buffer, but for this member's trial data.
-fn allocate(device: Device, planner: &Planner, index: usize) -> Result<(Mapping, OwnedFd)> {
-    let bytes = mailboxes_at(planner) + (planner.warps * MAILBOX_BYTES) as usize;
-    let (own, descriptor) = Mapping::allocate(device, bytes)?;
-    let stream = PrivateStream::new()?;
-    stream.set(&own, 0, bytes / WORD, 0)?;
-    stream.set(&own, TRIALS_AT + index * TRIAL_BYTES, TRIAL_BYTES / WORD, trial_word(index))?;
-    Ok((own, descriptor))
-}
-
-fn trial_word(sender: usize) -> u32 {
-    0x5a3c_96f0 + sender as u32
 }
 
 #[cfg(test)]

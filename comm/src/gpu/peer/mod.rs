@@ -1,12 +1,17 @@
-//! The `peer` transport: our kernels push straight into the other members' GPU memory.
+//! The `peer` and `shm` transports: our kernels push into the other members' mailboxes, which lie
+//! in GPU memory or in host memory.
 
+mod buffers;
+mod choice;
 mod header;
 mod links;
 mod monitor;
+mod probe;
 
 use std::sync::{Arc, Weak};
 
-pub(super) use links::Links;
+pub(super) use choice::choose;
+use links::Links;
 use mdtrt_kernels::{FAILED, REVOKED};
 use monitor::Monitor;
 
@@ -33,7 +38,7 @@ impl PeerTransport {
 
 impl Transport for PeerTransport {
     fn name(&self) -> &'static str {
-        "peer"
+        self.links.resources().planner.fabric.transport()
     }
 
     fn algorithm(&self, call: &Header) -> &'static str {

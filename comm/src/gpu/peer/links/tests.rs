@@ -5,7 +5,6 @@ mod in_use;
 mod traffic;
 mod wrap;
 
-use std::io::Write;
 use std::process::Command;
 use std::ptr::null_mut;
 use std::time::Duration;
@@ -16,6 +15,7 @@ use cudarc::driver::sys;
 use super::Links;
 use crate::gpu::cuda::{Context, Module};
 use crate::gpu::peer::Launches;
+use crate::gpu::plan::Fabric;
 use crate::gpu::{agree, describe};
 use crate::health::Health;
 use crate::rendezvous::{Invitation, Mesh, Venue, meet};
@@ -24,6 +24,8 @@ use crate::{Call, ChannelKey, Result, Settings, Stream};
 /// Set in a copy of this program, to its rank.
 const RANK: &str = "MDTRT_TEST_LINKS_RANK";
 const VENUE: &str = "MDTRT_TEST_LINKS_VENUE";
+/// One for each place where mailboxes can lie.
+const FABRICS: [Fabric; 2] = [Fabric::NvLink, Fabric::Host];
 
 fn gpu_count() -> u32 {
     let mut count = 0;
@@ -52,11 +54,11 @@ fn join(rank: u32, size: u32, venue: &str) -> Mesh {
     meet(&invitation, || Ok(&venue)).unwrap()
 }
 
-fn new_links(mesh: &mut Mesh, settings: &Settings) -> Links {
+fn new_links(mesh: &mut Mesh, fabric: Fabric, settings: &Settings) -> Links {
     let module = Module::of(Context::of(Stream::DEFAULT).unwrap()).unwrap();
-    let gpus = agree(mesh, describe(&module)).unwrap().unwrap();
+    let gpus = agree(mesh, describe(&module, settings)).unwrap().unwrap();
     let key = key(mesh.rank(), gpus.len() as u32);
-    Links::try_out(mesh, &key, &module, &gpus, settings).unwrap().unwrap()
+    Links::new(mesh, &key, &module, &gpus, fabric, settings).unwrap().unwrap()
 }
 
 /// # Safety
@@ -79,14 +81,12 @@ fn each_process(size: u32, take_part: fn(u32, &str)) {
             sys::cuCtxSetCurrent(context).result().unwrap();
         }
         return take_part(rank, &env::var(VENUE).unwrap());
-    } else if gpu_count() == 0 {
-        // Unlike `eprintln!`, this is shown although the test passes.
-        return writeln!(std::io::stderr(), "{test}: skipped: there is no GPU").unwrap();
     }
+    assert!(gpu_count() > 0, "this test needs a GPU");
     let venue = format!("links-{:x}", u128::from_ne_bytes(crate::random().unwrap()));
     let start = |rank: u32| {
         let mut copy = Command::new(env::current_exe().unwrap());
-        copy.args([&test, "--exact", "--nocapture"]);
+        copy.args([&test, "--exact", "--include-ignored", "--nocapture"]);
         copy.env(RANK, rank.to_string()).env(VENUE, &venue);
         // NCCL refuses ranks of one machine that share a GPU.
         copy.env("NCCL_HOSTID", format!("rank-{rank}")).env("NCCL_SOCKET_IFNAME", "lo");

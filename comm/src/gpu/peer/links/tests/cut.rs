@@ -1,21 +1,27 @@
 //! What a group does when one of its links loses data. No switch of the library can cause that.
 
 use std::sync::Mutex;
-use std::sync::atomic::{AtomicBool, Ordering};
 
 use cudarc::driver::sys;
 
-use super::{each_process, gpu_count, key, settings};
-use crate::gpu::cuda::Mapping;
-use crate::gpu::peer::Links;
+use super::{each_process, key, settings};
+use crate::gpu::cuda::{Context, Mapping};
+use crate::gpu::peer::buffers::Buffers;
+use crate::gpu::plan::Fabric;
+use crate::settings::TestLink;
 use crate::*;
 
 const RANKS: u32 = 3;
-static IS_CUTTING: AtomicBool = AtomicBool::new(false);
+static CUT: Mutex<&[Fabric]> = Mutex::new(&[]);
 
-/// Member 2's trial never reaches member 0. Member 1 sees nothing wrong.
-pub(in crate::gpu::peer) fn is_cut(links: &Links, to: &Mapping) -> bool {
-    IS_CUTTING.load(Ordering::Relaxed) && links.index == 2 && std::ptr::eq(to, &links.buffers[0])
+/// On a fabric that is cut, what member 2 sends to member 0 goes elsewhere.
+pub(in crate::gpu::peer) fn apply(mut buffers: Buffers, index: usize, fabric: Fabric) -> Buffers {
+    if lock(&CUT).contains(&fabric) && index == 2 {
+        let device = Context::of(Stream::DEFAULT).unwrap().device().unwrap();
+        let elsewhere = Box::leak(Box::new(Mapping::private(device, 64 << 20).unwrap()));
+        buffers.shared[0] = elsewhere.address();
+    }
+    buffers
 }
 
 struct Warnings(Mutex<Vec<String>>);
@@ -36,7 +42,6 @@ fn take_part(rank: u32, venue: &str) {
     static WARNINGS: Warnings = Warnings(Mutex::new(Vec::new()));
     log::set_logger(&WARNINGS).unwrap();
     log::set_max_level(log::LevelFilter::Warn);
-    IS_CUTTING.store(true, Ordering::Relaxed);
     let (mut address, mut value) = (0, rank as i32 + 1);
     // SAFETY: the driver writes one value per call, and the allocation holds two integers.
     let [input, output] = unsafe {
@@ -45,38 +50,47 @@ fn take_part(rank: u32, venue: &str) {
         [address, address + 4].map(|address| Buffer::new(address as *const _, 4))
     };
     let group = &Group::new((0..RANKS).collect()).unwrap();
-    let meet = |transport: TransportChoice| {
+    let meet = |transport: TransportChoice, cut: &'static [Fabric]| {
+        *lock(&CUT) = cut;
+        lock(&WARNINGS.0).clear();
         let config = WorldConfig {
             ranks: RankSource::Given { rank, size: RANKS },
-            rendezvous: Some(format!("{venue}-{}", transport.name())),
+            rendezvous: Some(format!("{venue}-{}-{}", transport.name(), cut.len())),
             secret: Some("secret".into()),
             ..WorldConfig::default()
         };
-        let world = World::with_settings(config, Settings { transport, ..settings() }).unwrap();
+        let settings = Settings { transport, test_link: Some(TestLink::NvLink), ..settings() };
+        let world = World::with_settings(config, settings).unwrap();
         world.channel(&key(rank, RANKS), Stream::DEFAULT).map(|channel| (world, channel))
     };
 
-    let refusal = meet(TransportChoice::Peer).err().expect("an error").to_string();
-    assert!(refusal.contains("rank 0: test data from rank 2's GPU did not arrive"), "{refusal}");
-
-    lock(&WARNINGS.0).clear();
-    let (world, channel) = meet(TransportChoice::Auto).unwrap();
-    let count = |phrases: &[&str]| {
-        let lines = lock(&WARNINGS.0);
-        lines.iter().filter(|line| phrases.iter().all(|it| line.contains(it))).count()
-    };
-    assert_eq!(count(&["uses the nccl transport", "did not arrive"]), 1);
-    assert_eq!(count(&["share rank"]), usize::from(rank == 0 && gpu_count() < RANKS));
-    assert_eq!(world.transport(), Some("nccl"));
-    let (collective, dtype) = (Collective::AllReduce(ReduceOp::Sum), DataType::Int32);
-    let call = Call::plain(collective, dtype, group, [1, 1], input, output);
-    channel.run(&call, Stream::DEFAULT).unwrap();
-    // SAFETY: both sides hold one integer. The copy waits for the default stream.
-    unsafe { sys::cuMemcpyDtoH_v2((&raw mut value).cast(), address + 4, 4) }.result().unwrap();
-    assert_eq!((world.check(), value), (Ok(()), 6));
+    let loss = "rank 0: test data from rank 2's GPU did not arrive";
+    let both = &[Fabric::NvLink, Fabric::Host];
+    for transport in [TransportChoice::Peer, TransportChoice::Shm] {
+        let refusal = meet(transport, both).err().expect("an error").to_string();
+        assert!(refusal.contains(loss), "{refusal}");
+    }
+    for (cut, transport) in [(&both[..1], "shm"), (both, "nccl")] {
+        let (world, channel) = meet(TransportChoice::Auto, cut).unwrap();
+        let warnings = lock(&WARNINGS.0).clone();
+        let phrases = [&format!("uses the {transport} transport"), loss, "IOMMU"];
+        let is_it = |line: &String| phrases.iter().all(|it| line.contains(it));
+        assert!(matches!(&warnings[..], [line] if is_it(line)), "{warnings:?}");
+        assert_eq!(world.transport(), Some(transport));
+        let (collective, dtype) = (Collective::AllReduce(ReduceOp::Sum), DataType::Int32);
+        let call = Call::plain(collective, dtype, group, [1, 1], input, output);
+        // SAFETY: the output holds one integer. These and the call use the default stream.
+        unsafe {
+            sys::cuMemsetD32_v2(address + 4, 0, 1).result().unwrap();
+            channel.run(&call, Stream::DEFAULT).unwrap();
+            sys::cuMemcpyDtoH_v2((&raw mut value).cast(), address + 4, 4).result().unwrap();
+        }
+        assert_eq!((world.check(), value), (Ok(()), 6));
+    }
 }
 
 #[test]
-fn one_cut_link_moves_every_rank_to_nccl() {
+#[ignore = "needs a GPU"]
+fn one_cut_link_moves_every_rank_to_the_next_transport() {
     each_process(RANKS, take_part);
 }

@@ -8,9 +8,11 @@ use std::time::{Duration, Instant};
 
 use mdtrt_kernels::{FAILED, FAULT_IN_USE, HOST_FAILED, LANES, Status};
 
-use super::{each_process, join, new_links, queue, settings};
+use super::{FABRICS, each_process, join, new_links, queue, settings};
 use crate::gpu::cuda::PrivateStream;
-use crate::gpu::peer::links::{Links, TAGS_AT, WORD};
+use crate::gpu::peer::Links;
+use crate::gpu::peer::buffers::{TAGS_AT, WORD};
+use crate::gpu::plan::Fabric;
 use crate::*;
 
 fn fault_of_an_empty_call(links: &Links, stream: &PrivateStream) -> u32 {
@@ -25,14 +27,19 @@ fn fault_of_an_empty_call(links: &Links, stream: &PrivateStream) -> u32 {
 
 /// A warp takes its line tags and its label tags apart, so a second call can get just one of them.
 #[test]
+#[ignore = "needs a GPU"]
 fn a_call_that_finds_any_of_its_tags_taken_is_refused() {
     each_process(2, |rank, venue| {
         let mut mesh = join(rank, 2, venue);
         let settings = Settings { timeout: Duration::from_secs(1), ..settings() };
-        for (kind, word) in [("line", 0), ("label", LANES as usize)] {
-            let (links, stream) = (new_links(&mut mesh, &settings), PrivateStream::new().unwrap());
+        let kinds = [("line", 0), ("label", LANES as usize)];
+        for (fabric, (kind, word)) in
+            FABRICS.into_iter().flat_map(|it| kinds.map(|kind| (it, kind)))
+        {
+            let (links, stream) =
+                (new_links(&mut mesh, fabric, &settings), PrivateStream::new().unwrap());
             if rank == 0 {
-                stream.set(&links.buffers[0], TAGS_AT + word * WORD, 1, u32::MAX).unwrap();
+                stream.set(&links.buffers.own, TAGS_AT + word * WORD, 1, u32::MAX).unwrap();
                 assert_eq!(fault_of_an_empty_call(&links, &stream), FAULT_IN_USE, "{kind} tags");
             }
             mesh.all_gather(&()).unwrap();
@@ -41,9 +48,10 @@ fn a_call_that_finds_any_of_its_tags_taken_is_refused() {
 }
 
 #[test]
+#[ignore = "needs a GPU"]
 fn a_call_that_another_has_failed_ends_only_once_the_host_knows() {
     each_process(2, |rank, venue| {
-        let links = new_links(&mut join(rank, 2, venue), &settings());
+        let links = new_links(&mut join(rank, 2, venue), Fabric::NvLink, &settings());
         let (stream, status) = (PrivateStream::new().unwrap(), links.status.words());
         let write = |at: usize, word| status.0[at / WORD].store(word, Ordering::Release);
         links.close(FAILED).unwrap();

@@ -1,10 +1,13 @@
 //! Counts the bytes that a call sends. In new mailboxes, a word's tag is set once it is written.
 
+use cudarc::driver::sys;
 use mdtrt_kernels::{LABEL_BYTES, LABELS_AT, LINE_BYTES, MAILBOX_BYTES, SLOTS};
 
 use super::{each_process, join, new_links, queue, settings};
 use crate::gpu::cuda::{Mapping, PrivateStream};
-use crate::gpu::peer::links::{Links, WORD, mailboxes_at};
+use crate::gpu::peer::Links;
+use crate::gpu::peer::buffers::{MAILBOXES_AT, WORD};
+use crate::gpu::plan::Fabric;
 use crate::rendezvous::Mesh;
 use crate::*;
 
@@ -13,9 +16,11 @@ const SUM: Collective = Collective::AllReduce(ReduceOp::Sum);
 /// By member index. No word may have been written twice.
 fn received_bytes(links: &Links) -> Vec<usize> {
     let planner = &links.planner;
-    let mut words = vec![0; (planner.warps * MAILBOX_BYTES) as usize / WORD];
-    let own = &links.buffers[links.index];
-    PrivateStream::new().unwrap().read(own, mailboxes_at(planner), &mut words).unwrap();
+    let mut words = vec![0_u32; (planner.warps * MAILBOX_BYTES) as usize / WORD];
+    let mailboxes = links.buffers.shared[links.index] + MAILBOXES_AT as u64;
+    // SAFETY: both sides hold these bytes.
+    let read = unsafe { sys::cuMemcpy(words.as_mut_ptr() as u64, mailboxes, words.len() * WORD) };
+    read.result().unwrap();
     let mut bytes = vec![0; SLOTS as usize];
     for (at, word) in (0..MAILBOX_BYTES).step_by(2 * WORD).cycle().zip(words.chunks(2)) {
         let (nth, tagged) = match at.checked_sub(LABELS_AT) {
@@ -30,6 +35,7 @@ fn received_bytes(links: &Links) -> Vec<usize> {
 /// What each member sends in one call on zeros in bf16, unless the call would reuse places.
 fn sent_bytes(
     mesh: &mut Mesh,
+    fabric: Fabric,
     collective: Collective,
     shape: [usize; 2],
     two_shot: bool,
@@ -37,7 +43,7 @@ fn sent_bytes(
     let ([outer, inner], dtype) = (shape, DataType::Bf16);
     let settings =
         Settings { oneshot_bytes: Some(if two_shot { 0 } else { u64::MAX }), ..settings() };
-    let links = new_links(mesh, &settings);
+    let links = new_links(mesh, fabric, &settings);
     let plan = links.planner.plan(collective, outer as u64, dtype.bytes(inner) as u64);
     assert_eq!(plan.two_shot, two_shot);
     if plan.rounds > 1 {
@@ -46,7 +52,7 @@ fn sent_bytes(
 
     let (bytes, stream) = (dtype.bytes(outer * inner), PrivateStream::new().unwrap());
     let device = links.module.context().device().unwrap();
-    let (memory, _) = Mapping::allocate(device, 5 * bytes).unwrap();
+    let memory = Mapping::private(device, 5 * bytes).unwrap();
     stream.set(&memory, 0, 5 * bytes / WORD, 0).unwrap();
     // SAFETY: the ranges are mapped until the call has ended.
     let [input, output, residual, new_residual, weight] = std::array::from_fn(|nth| unsafe {
@@ -82,7 +88,7 @@ fn check_group(mesh: &mut Mesh) {
     let mut counted = [false; 2];
     for (collective, shape, two_shot) in cases {
         let case = format!("{members} ranks, {collective:?} of {shape:?}, two-shot {two_shot}");
-        let Some(sent) = sent_bytes(mesh, collective, shape, two_shot) else {
+        let Some(sent) = sent_bytes(mesh, Fabric::NvLink, collective, shape, two_shot) else {
             println!("{case}: skipped: it takes several rounds on this GPU");
             continue;
         };
@@ -100,10 +106,28 @@ fn check_group(mesh: &mut Mesh) {
 }
 
 #[test]
+#[ignore = "needs a GPU"]
 fn no_rank_sends_over_five_percent_more_than_its_data() {
     each_process(8, |rank, venue| {
         for size in [8, 5, 2].into_iter().filter(|&size| rank < size) {
             check_group(&mut join(rank, size, venue));
+        }
+    });
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn in_host_memory_a_line_that_all_get_is_written_once() {
+    const BYTES: usize = 2 * 8192;
+    /// For each copy of the tensor that is read.
+    const LABELS: usize = BYTES / (LINE_BYTES / LABEL_BYTES) as usize;
+    each_process(4, |rank, venue| {
+        let mesh = &mut join(rank, 4, venue);
+        for collective in [SUM, Collective::AllReduceRmsNorm] {
+            for (two_shot, labels) in [(false, 3 * LABELS), (true, 3 * LABELS / 2)] {
+                let sent = sent_bytes(mesh, Fabric::Host, collective, [2, 4096], two_shot);
+                assert_eq!(sent, Some(vec![BYTES + labels; 4]), "{collective:?}, {two_shot}");
+            }
         }
     });
 }

@@ -5,9 +5,10 @@ use std::sync::atomic::Ordering;
 
 use mdtrt_kernels::{Counters, FAULT_MISMATCH, Status};
 
-use super::{each_process, join, new_links, queue, settings};
+use super::{FABRICS, each_process, join, new_links, queue, settings};
 use crate::gpu::cuda::{Mapping, PrivateStream};
-use crate::gpu::peer::links::{COUNTERS_AT, Links, WORD};
+use crate::gpu::peer::Links;
+use crate::gpu::peer::buffers::{COUNTERS_AT, WORD};
 use crate::*;
 
 const CALLS: u32 = 8;
@@ -16,7 +17,7 @@ const CALLS: u32 = 8;
 fn sum(links: &Links, count: usize, value: u32) -> Vec<u32> {
     let (bytes, stream) = (count * WORD, PrivateStream::new().unwrap());
     let device = links.module.context().device().unwrap();
-    let (memory, _) = Mapping::allocate(device, 2 * bytes).unwrap();
+    let memory = Mapping::private(device, 2 * bytes).unwrap();
     stream.set(&memory, 0, 2 * count, value).unwrap();
     // SAFETY: the ranges are mapped until the call has ended.
     let [input, output] =
@@ -31,15 +32,18 @@ fn sum(links: &Links, count: usize, value: u32) -> Vec<u32> {
 }
 
 #[test]
+#[ignore = "needs a GPU"]
 fn sums_and_call_numbers_are_right_across_wrap_around() {
     each_process(2, |rank, venue| {
         let mut mesh = join(rank, 2, venue);
         let settings = Settings { oneshot_bytes: Some(4096), ..settings() };
-        for end in [u32::MAX.into(), u64::MAX] {
-            let (links, stream) = (new_links(&mut mesh, &settings), PrivateStream::new().unwrap());
+        let ends = [u32::MAX.into(), u64::MAX];
+        for (fabric, end) in FABRICS.into_iter().flat_map(|it| ends.map(|end| (it, end))) {
+            let (links, stream) =
+                (new_links(&mut mesh, fabric, &settings), PrivateStream::new().unwrap());
             let (start, at) =
                 (end - u64::from(CALLS / 2), COUNTERS_AT + offset_of!(Counters, calls));
-            let own = &links.buffers[links.index];
+            let own = &links.buffers.own;
             stream.set(own, at, 1, start as u32).unwrap();
             stream.set(own, at + WORD, 1, (start >> 32) as u32).unwrap();
             for call in 1..=CALLS {

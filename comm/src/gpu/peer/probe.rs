@@ -1,0 +1,119 @@
+//! Real calls on new links, which show whether data arrives, and how fast.
+//!
+//! Each member prepares, waits for the others, and only then launches: one that allocated while
+//! another's kernel waited could be held up by it.
+
+use std::mem::offset_of;
+use std::sync::atomic::Ordering;
+use std::time::{Duration, Instant};
+
+use mdtrt_kernels::{Counters, LINE_BYTES, Status};
+
+use super::buffers::{COUNTERS_AT, WORD};
+use super::{Launches, Links};
+use crate::gpu::all_succeed;
+use crate::gpu::cuda::{Mapping, PrivateStream};
+use crate::rendezvous::Mesh;
+use crate::{Buffer, Call, Collective, DataType, Error, Group, ReduceOp, Result};
+
+/// Members start together, so this need only allow for a busy GPU.
+const DEADLINE: Duration = Duration::from_secs(2);
+/// A size at which latency counts, and one at which bandwidth does.
+pub(super) const TIMED_BYTES: [usize; 2] = [16 << 10, 1 << 20];
+
+/// The time of a call of each of [`TIMED_BYTES`], on the slowest member.
+pub(super) type Times = [Duration; TIMED_BYTES.len()];
+
+/// Checks an all-reduce on the whole grid, and then times small ones if `is_timed`. All members
+/// get the same inner result. Runs within the module's context.
+pub(super) fn run(mesh: &mut Mesh, links: &mut Links, is_timed: bool) -> Result<Result<Times>> {
+    let timeout = std::mem::replace(&mut links.timeout, DEADLINE);
+    let (probe, _) = all_succeed!(mesh, Probe::new(links, mesh), |_| ());
+    all_succeed!(mesh, probe.check(), |_| ());
+    let times = if is_timed { probe.time() } else { Ok(Times::default()) };
+    let (_, times) = all_succeed!(mesh, times.and_then(|it| probe.end().map(|()| it)), |it| *it);
+    links.timeout = timeout;
+    Ok(Ok(std::array::from_fn(|size| times.iter().map(|it| it[size]).max().unwrap_or_default())))
+}
+
+struct Probe<'a> {
+    links: &'a Links,
+    group: Group,
+    stream: PrivateStream,
+    /// Summed in place.
+    tensor: Mapping,
+    /// A step's worth for every warp.
+    whole_grid_bytes: usize,
+}
+
+impl<'a> Probe<'a> {
+    fn new(links: &'a Links, mesh: &Mesh) -> Result<Self> {
+        let planner = &links.planner;
+        let lines = planner.warps * planner.members * planner.max_depth();
+        let whole_grid_bytes = (lines * LINE_BYTES) as usize;
+        let bytes = TIMED_BYTES.into_iter().fold(whole_grid_bytes, usize::max);
+        let tensor = Mapping::private(links.module.context().device()?, bytes)?;
+        let (stream, factor) = (PrivateStream::new()?, 2 * mesh.index() as u32 + 1);
+        stream.write(&tensor, &Vec::from_iter(pattern(factor).take(bytes / WORD)))?;
+        let group = Group::new(mesh.members().to_vec())?;
+        Ok(Self { links, group, stream, tensor, whole_grid_bytes })
+    }
+
+    fn check(&self) -> Result<()> {
+        self.sum(self.whole_grid_bytes, 1)?;
+        let mut words = vec![0; self.whole_grid_bytes / WORD];
+        self.stream.read(&self.tensor, 0, &mut words)?;
+        // The first N odd numbers add up to N squared.
+        let expected = pattern(self.links.planner.members.pow(2));
+        match words.into_iter().zip(expected).all(|(word, expected)| word == expected) {
+            true => Ok(()),
+            false => Err(Error::environment("a sum of test data was wrong")),
+        }
+    }
+
+    fn time(&self) -> Result<Times> {
+        const CALLS: u32 = 8;
+        let mut times = Times::default();
+        for (bytes, time) in TIMED_BYTES.into_iter().zip(&mut times) {
+            *time = Duration::MAX;
+            // The first run brings the members into step, and others' work may disturb any.
+            for _ in 0..3 {
+                let start = Instant::now();
+                self.sum(bytes, CALLS)?;
+                *time = (start.elapsed() / CALLS).min(*time);
+            }
+        }
+        Ok(times)
+    }
+
+    /// The user's first call is number 1.
+    fn end(self) -> Result<()> {
+        let at = COUNTERS_AT + offset_of!(Counters, calls);
+        self.stream.set(&self.links.buffers.own, at, size_of::<u64>() / WORD, 0)
+    }
+
+    fn sum(&self, bytes: usize, calls: u32) -> Result<()> {
+        // SAFETY: the range is mapped until the calls have ended.
+        let tensor = unsafe { Buffer::new(self.tensor.range(0, bytes) as *const _, bytes) };
+        let (sum, shape) = (Collective::AllReduce(ReduceOp::Sum), [1, bytes / WORD]);
+        let call = &Call::plain(sum, DataType::Int32, &self.group, shape, tensor, tensor);
+        let mut launches = Launches::new(self.links, call, u32::MAX)?;
+        // SAFETY: the kernels work in place, and end before this returns.
+        let queue = |stream| unsafe { launches.queue(self.links, call, stream) };
+        self.stream
+            .complete(|stream| std::iter::repeat_n(stream, calls as usize).try_for_each(queue))?;
+
+        let status = self.links.status.words();
+        let word = |at: usize| status.0[at / WORD].load(Ordering::Acquire) as usize;
+        if word(offset_of!(Status, fault)) == 0 {
+            return Ok(());
+        }
+        let rank = self.group.members()[word(offset_of!(Status, member)) % self.group.size()];
+        Err(Error::environment(format!("test data from rank {rank}'s GPU did not arrive")))
+    }
+}
+
+/// Words that differ from each other in most bits.
+fn pattern(factor: u32) -> impl Iterator<Item = u32> {
+    (1..=u32::MAX).map(move |index| index.wrapping_mul(0x9e37_79b9).wrapping_mul(factor))
+}
