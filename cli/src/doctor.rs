@@ -126,9 +126,9 @@ fn print_gpus(gpus: &[GpuInfo]) -> Result<()> {
         finding(&format!("  from {from}"), row(gpu.links.iter().map(name).collect()))?;
     }
     if gpus.iter().any(|gpu| gpu.links.contains(&Link::None)) {
-        let problem = "some GPUs cannot reach each other's memory, so their groups need NCCL; for \
-                       the faster peer transport, pick linked GPUs with CUDA_VISIBLE_DEVICES";
-        finding("links", Err(anyhow::anyhow!(problem)))?;
+        let remark = "some GPUs cannot reach each other's memory, so their groups use the shm \
+                      transport, through host memory";
+        finding("links", Ok(remark.into()))?;
     }
     Ok(())
 }

@@ -1,6 +1,6 @@
 //! Picks settings from timings. Every size counts alike: times are compared by their ratios.
 
-/// The seconds of one size on the peer transport.
+/// The seconds of one size on `peer` or `shm`.
 #[derive(Clone, Copy, Debug)]
 pub struct Shots {
     pub bytes: usize,
@@ -11,16 +11,27 @@ pub struct Shots {
 /// The best `MDTRT_ONESHOT_BYTES`. One noisy size does not move it, as it would a first crossing.
 pub fn oneshot_bytes(sizes: &[Shots]) -> usize {
     let limits = [0].into_iter().chain(sizes.iter().map(|size| size.bytes));
-    limits.min_by(|&a, &b| cost(sizes, a).total_cmp(&cost(sizes, b))).unwrap_or(0)
+    limits.min_by(|&a, &b| cost_at(sizes, a).total_cmp(&cost_at(sizes, b))).unwrap_or(0)
 }
 
-/// Whether NCCL, with these seconds for the same sizes, beats the peer transport at its best.
-pub fn prefers_nccl(sizes: &[Shots], nccl: &[f64]) -> bool {
-    nccl.iter().map(|seconds| seconds.ln()).sum::<f64>() < cost(sizes, oneshot_bytes(sizes))
+/// The [`cost`] at the best `MDTRT_ONESHOT_BYTES`.
+pub fn least_cost(sizes: &[Shots]) -> f64 {
+    cost_at(sizes, oneshot_bytes(sizes))
 }
 
-fn cost(sizes: &[Shots], limit: usize) -> f64 {
-    sizes.iter().map(|size| if size.bytes <= limit { size.one } else { size.two }.ln()).sum()
+/// Grows with the geometric mean.
+pub fn cost(seconds: impl IntoIterator<Item = f64>) -> f64 {
+    seconds.into_iter().map(f64::ln).sum()
+}
+
+/// The index of the least among those that were measured.
+pub fn cheapest(costs: impl IntoIterator<Item = Option<f64>>) -> Option<usize> {
+    let measured = costs.into_iter().enumerate().filter_map(|(index, cost)| Some((index, cost?)));
+    measured.min_by(|a, b| a.1.total_cmp(&b.1)).map(|(index, _)| index)
+}
+
+fn cost_at(sizes: &[Shots], limit: usize) -> f64 {
+    cost(sizes.iter().map(|size| if size.bytes <= limit { size.one } else { size.two }))
 }
 
 #[cfg(test)]
@@ -39,7 +50,10 @@ mod tests {
         assert_eq!(oneshot_bytes(&sizes(&[5.0, 9.0])), 2048);
         let noisy = sizes(&[5.0, 10.5, 7.0, 14.0, 9.9, 40.0]);
         assert_eq!(oneshot_bytes(&noisy), 4096);
-        assert!(prefers_nccl(&noisy, &[6.0, 9.0, 7.0, 9.0, 9.0, 9.0]));
-        assert!(!prefers_nccl(&noisy, &[15.0, 15.0, 15.0, 10.0, 9.0, 5.0]));
+        let against =
+            |other: [f64; 6]| cheapest([Some(least_cost(&noisy)), None, Some(cost(other))]);
+        assert_eq!(against([6.0, 9.0, 7.0, 9.0, 9.0, 9.0]), Some(2));
+        assert_eq!(against([15.0, 15.0, 15.0, 10.0, 9.0, 5.0]), Some(0));
+        assert_eq!(cheapest([None, None]), None);
     }
 }

@@ -8,10 +8,14 @@ use anyhow::{Context, Result, anyhow, bail, ensure};
 use choice::Shots;
 use clap::Args;
 use log::LevelFilter;
+use mdtrt_comm::diagnostics::{self, Link};
 use mdtrt_comm::{Collective, DataType, Settings, TransportChoice, settings};
 
 use crate::measure::{self, Machine, Team, Workload, options};
 use crate::print;
+
+/// The values of `MDTRT_PCIE_WARPS` to try.
+const WARPS: [u32; 5] = [32, 64, 128, 192, 256];
 
 /// Measure this machine's GPUs, and print the settings that suit them
 #[derive(Args)]
@@ -41,72 +45,111 @@ impl Tune {
             ranks: machine.ranks(),
         };
         let pieces = workload.doubling(workload.size(self.hidden), self.max_bytes)?;
-        let time = |transport, oneshot_bytes| -> Result<Vec<f64>> {
-            let settings = Settings { transport, oneshot_bytes, ..base.clone() };
-            let mut team = Team::meet(&machine, workload, settings)?;
-            let seconds = |&piece| {
-                let measured = team.measure(piece)?;
-                ensure!(measured.wrong_values == 0, "it gave wrong values; run `mdtrt doctor`");
-                Ok(measured.seconds)
-            };
-            pieces.iter().map(seconds).collect()
-        };
+        let timer = Timer { machine: &machine, workload, pieces: &pieces, base };
 
-        let peer = time(TransportChoice::Peer, Some(u64::MAX)).and_then(|one| {
-            let times = one.into_iter().zip(time(TransportChoice::Peer, Some(0))?).zip(&pieces);
-            let shots = |((one, two), &piece)| Shots { bytes: workload.size(piece), one, two };
-            Ok(times.map(shots).collect::<Vec<_>>())
-        });
+        let gpus = diagnostics::gpus()?;
+        let mut links = gpus[..machine.gpus].iter().flat_map(|gpu| &gpu.links[..machine.gpus]);
+        let peer = timer.tune(TransportChoice::Peer, links.any(|&link| link == Link::Pcie));
+        let shm = timer.tune(TransportChoice::Shm, true);
         let nccl = match machine.shares_gpus() {
             true => Err(anyhow!("it refuses ranks that share a GPU")),
-            false => time(TransportChoice::Nccl, None),
+            false => timer.time(TransportChoice::Nccl, None, None),
         };
-        if let (Err(peer), Err(nccl)) = (&peer, &nccl) {
-            bail!("no transport works. peer: {peer:#}. NCCL: {nccl:#}");
-        }
+        let costs = [
+            peer.as_ref().map(|it| choice::least_cost(&it.shots)),
+            shm.as_ref().map(|it| choice::least_cost(&it.shots)),
+            nccl.as_ref().map(|it| choice::cost(it.iter().copied())),
+        ];
+        let failures = ["peer", "shm", "NCCL"].iter().zip(&costs).filter_map(|(name, cost)| {
+            Some(format!("{name} was not measured: {:#}", cost.err()?).replace('\n', " "))
+        });
+        let failures = Vec::from_iter(failures);
+        let Some(best) = choice::cheapest(costs.map(Result::ok)) else {
+            bail!("no transport works. {}", failures.join(". "));
+        };
 
         let ranks = machine.summary();
         print(format_args!("# {collective} of {dtype} in rows of {}, {ranks}", self.hidden))?;
-        let sizes = pieces.iter().map(|&piece| workload.size(piece));
-        print_table(
-            sizes,
-            peer.as_deref().unwrap_or_default(),
-            nccl.as_deref().unwrap_or_default(),
-        )?;
-        for (name, error) in [("peer", peer.as_ref().err()), ("NCCL", nccl.as_ref().err())] {
-            if let Some(error) = error {
-                let cause = format!("{error:#}").replace('\n', " ");
-                print(format_args!("# {name} was not measured: {cause}"))?;
-            }
-        }
+        let own = [peer.ok(), shm.ok()];
+        print_table(pieces.iter().map(|&piece| workload.size(piece)), &own, nccl.ok())?;
+        failures.iter().try_for_each(|failure| print(format_args!("# {failure}")))?;
         if machine.shares_gpus() {
             print("# Ranks shared a GPU, so these settings say nothing about links between GPUs.")?;
         }
-        if let Ok(peer) = &peer {
-            print(format_args!(
-                "export {}={}",
-                settings::ONESHOT_BYTES,
-                choice::oneshot_bytes(peer)
-            ))?;
+        if let Some(Some(Tuned { pcie_warps, shots })) = own.get(best) {
+            let limit = choice::oneshot_bytes(shots);
+            print(format_args!("export {}={limit}", settings::ONESHOT_BYTES))?;
+            if let Some(warps) = pcie_warps {
+                print(format_args!("export {}={warps}", settings::PCIE_WARPS))?;
+            }
         }
-        let transport = match (&peer, &nccl) {
-            (Ok(peer), Ok(nccl)) if !choice::prefers_nccl(peer, nccl) => TransportChoice::Auto,
-            (_, Ok(_)) => TransportChoice::Nccl,
-            (_, Err(_)) => TransportChoice::Auto,
-        };
+        // `auto` keeps the fallback for groups that `peer` cannot serve.
+        let transport = [TransportChoice::Auto, TransportChoice::Shm, TransportChoice::Nccl][best];
         print(format_args!("export {}={}", settings::TRANSPORT, transport.name()))?;
         Ok(ExitCode::SUCCESS)
     }
 }
 
+struct Timer<'a> {
+    machine: &'a Machine,
+    workload: Workload,
+    pieces: &'a [usize],
+    base: Settings,
+}
+
+/// `peer` or `shm`, with the grid that suits it best.
+struct Tuned {
+    pcie_warps: Option<u32>,
+    shots: Vec<Shots>,
+}
+
+impl Timer<'_> {
+    fn tune(&self, transport: TransportChoice, crosses_pcie: bool) -> Result<Tuned> {
+        let mut costs = Vec::new();
+        for warps in WARPS.into_iter().filter(|_| crosses_pcie) {
+            costs.push(Some(choice::cost(self.time(transport, None, Some(warps))?)));
+        }
+        let pcie_warps = choice::cheapest(costs).map(|best| WARPS[best]);
+        let one = self.time(transport, Some(u64::MAX), pcie_warps)?;
+        let times = one.into_iter().zip(self.time(transport, Some(0), pcie_warps)?);
+        let shots = |((one, two), &piece)| Shots { bytes: self.workload.size(piece), one, two };
+        Ok(Tuned { pcie_warps, shots: times.zip(self.pieces).map(shots).collect() })
+    }
+
+    /// The seconds of each size.
+    fn time(
+        &self,
+        transport: TransportChoice,
+        oneshot_bytes: Option<u64>,
+        pcie_warps: Option<u32>,
+    ) -> Result<Vec<f64>> {
+        let settings = Settings { transport, oneshot_bytes, pcie_warps, ..self.base.clone() };
+        let mut team = Team::meet(self.machine, self.workload, settings)?;
+        let seconds = |&piece| {
+            let measured = team.measure(piece)?;
+            ensure!(measured.wrong_values == 0, "it gave wrong values; run `mdtrt doctor`");
+            Ok(measured.seconds)
+        };
+        self.pieces.iter().map(seconds).collect()
+    }
+}
+
 /// As comments, so that a shell can read the whole output.
-fn print_table(sizes: impl Iterator<Item = usize>, peer: &[Shots], nccl: &[f64]) -> Result<()> {
-    print("#   size (B)  one-shot (us)  two-shot (us)      nccl (us)")?;
+fn print_table(
+    sizes: impl Iterator<Item = usize>,
+    own: &[Option<Tuned>; 2],
+    nccl: Option<Vec<f64>>,
+) -> Result<()> {
+    print("# Microseconds a call:")?;
+    print(
+        "#   size (B)  peer one-shot  peer two-shot   shm one-shot   shm two-shot           nccl",
+    )?;
     sizes.enumerate().try_for_each(|(at, size)| {
-        let times =
-            [peer.get(at).map(|it| it.one), peer.get(at).map(|it| it.two), nccl.get(at).copied()];
-        let [one, two, nccl] =
-            times.map(|time| time.map_or("-".into(), |s| format!("{:.2}", s * 1e6)));
-        print(format_args!("# {size:>10} {one:>14} {two:>14} {nccl:>14}"))
+        let shots = own.iter().map(|tuned| tuned.as_ref().map(|it| it.shots[at]));
+        let times = shots.flat_map(|shots| [shots.map(|it| it.one), shots.map(|it| it.two)]);
+        let times = times.chain([nccl.as_ref().map(|it| it[at])]);
+        let cells = times.map(|time| time.map_or("-".into(), |s| format!("{:.2}", s * 1e6)));
+        let row = String::from_iter(cells.map(|cell: String| format!("{cell:>15}")));
+        print(format_args!("# {size:>10}{row}"))
     })
 }
