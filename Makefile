@@ -13,6 +13,7 @@
 #
 # PYTHON=...         the Python that makes .venv; its `tensorrt` package is used if it has one
 # TENSORRT_ROOT=...  an unpacked TensorRT to use
+# GPU=1              the Rust tests expect a GPU, and fail without one; by default if nvidia-smi lists one
 # SANITIZE=address   builds the shim and the C++ tests with AddressSanitizer, for test-cpp
 
 PYTHON ?= python3
@@ -48,6 +49,13 @@ PAIRED := $(foreach it,$(LATER_TORCH),$(if $(TORCH_TENSORRT_$(it)),$(it)))
 C_SOURCES = $(shell git ls-files '*.c' '*.cpp' '*.h' '*.cu' '*.cuh')
 CPP_BUILD := build/cpp$(if $(SANITIZE),-$(SANITIZE))
 CPP_TARGET := $(or $(SANITIZE:%=build/target-%),target)
+
+# Rust tests that need more than a CPU are ignored, and fail if they are asked for and lack it. The
+# names of those that need anything but a GPU end in what they need.
+CARGO_TEST := cargo test --release --locked --workspace
+GPU ?= $(shell nvidia-smi -L 2>/dev/null | grep -q '^GPU' && echo 1)
+RUNNABLE = $(shell [ $$(id -u) = 0 ] && echo _needs_root; \
+    unshare --map-root-user --net ip link add type veth 2>/dev/null && echo _needs_namespaces)
 
 ifdef TENSORRT_ROOT
 export TENSORRT_ROOT
@@ -102,7 +110,9 @@ format: $(STAMPS)/test
 
 test-rust: library
 	$(call step,Running the Rust tests)
-	cargo test --release --locked --workspace
+	$(CARGO_TEST)
+	$(if $(RUNNABLE),$(CARGO_TEST) --tests -- --ignored $(RUNNABLE))
+	$(if $(filter 1,$(GPU)),$(CARGO_TEST) --tests -- --ignored --skip _needs_)
 
 test-cpp: library $(TENSORRT_STAMP) $(LEAN)
 	$(call step,Running the C++ tests)

@@ -55,16 +55,17 @@ def test_this_machine():
     "selection",
     [
         "mdtrt-plugins --test transports -- ::peer",
+        "mdtrt-plugins --test transports -- ::shm",
         "mdtrt-plugins --test transports -- ::nccl",
-        "mdtrt-comm --lib -- links::",
+        "mdtrt-comm --lib -- gpu::",
     ],
-    ids=["peer", "nccl", "links"],
+    ids=["peer", "shm", "nccl", "links"],
 )
 def test_transports(selection, monkeypatch):
     monkeypatch.delenv("MDTRT_TIMEOUT")
     monkeypatch.delenv("MDTRT_CONNECT_TIMEOUT")
-    command = ["cargo", "test", "--release", "--locked", "-p", *selection.split(), "--nocapture"]
-    log = show(*command)
+    command = ["cargo", "test", "--release", "--locked", "-p", *selection.split()]
+    log = show(*command, "--ignored", "--nocapture")
     assert re.search(r"ok\. [1-9]\d* passed", log)
 
 
@@ -72,8 +73,9 @@ def test_transports(selection, monkeypatch):
 def test_the_code_for_the_oldest_gpus():
     """The driver compiles the PTX, which has no clusters and no FP8 instructions."""
     command = ["cargo", "test", "--release", "--locked", "-p", "mdtrt-plugins"]
-    log = show(*command, "--test", "transports", "a_pair::peer", CUDA_FORCE_PTX_JIT="1")
-    assert "ok. 2 passed" in log
+    tests = ["--ignored", "a_pair::peer", "a_rows_bits_depend_on_nothing_else::shm"]
+    log = show(*command, "--test", "transports", "--", *tests, CUDA_FORCE_PTX_JIT="1")
+    assert "ok. 3 passed" in log
 
 
 @needs()
@@ -83,7 +85,7 @@ def test_memcheck(test):
     checker = "compute-sanitizer --report-api-errors no --target-processes all --error-exitcode 1"
     runner = f"target.'cfg(unix)'.runner='{checker}'"
     command = ["cargo", "test", "--config", runner, "--release", "--locked", "-p", "mdtrt-plugins"]
-    log = show(*command, "--test", "transports", test)
+    log = show(*command, "--test", "transports", "--", "--include-ignored", test)
     assert "ERROR SUMMARY: 0 errors" in log
 
 
@@ -93,8 +95,14 @@ def test_suites_with_their_gpu_tests(suite):
     print(make(suite).stdout)
 
 
+@needs()
+def test_the_main_job_in_cuda_graphs_on_peer_and_shm():
+    log = show(sys.executable, ROOT / "examples" / "demo_gpu.py")
+    assert log.count("ok: transformers' 32 tokens") == 2
+
+
 @needs(gpus=2)
-@pytest.mark.parametrize("transport", ["auto", "nccl"])
+@pytest.mark.parametrize("transport", ["auto", "shm", "nccl"])
 def test_timing_across_real_links(transport):
     command = [command_path(), "bench", "-n", RANKS, "--op", "AllReduceRmsNorm"]
     assert "busbw" in show(*command, MDTRT_TRANSPORT=transport)
