@@ -4,11 +4,13 @@
 
 mod common;
 
+use std::ffi::CStr;
 use std::ptr::null_mut;
 use std::time::Instant;
 
 use common::cuda::{self, Allocation, Graph, driver};
 use common::{Rank, download, each_rank, median, tensor, upload};
+use cudarc::driver::sys;
 use half::bf16;
 use mdtrt_comm::{Settings, TransportChoice};
 
@@ -25,10 +27,9 @@ enum Operation {
 }
 
 fn main() {
-    println!(
-        "| Ranks | Operation | KiB | µs | Written (GB/s) | Read (GB/s) | Copy engines (GB/s) | Read / copy engines |"
-    );
-    println!("|---|---|---|---|---|---|---|---|");
+    println!("Speeds are in GB/s. Those of the copy engines and of a plain kernel are each way.\n");
+    let speeds = "Written | Read | Copy engines | Plain kernel | Read / copy engines";
+    println!("| Ranks | Operation | KiB | µs | {speeds} |\n|{}", "---|".repeat(9));
     for ranks in [2, 4] {
         let transport = TransportChoice::Shm;
         each_rank(ranks, Settings { transport, ..Settings::from_env().unwrap() }, run);
@@ -50,10 +51,10 @@ fn run(rank: &Rank) {
             unsafe { driver!(cuMemsetD8Async(y.0, 0xff, size, stream.raw().cast())) };
             let mut queue = || plugin.enqueue(&input, &output, stream).unwrap();
             let graph = [Graph::capture(stream, || (0..calls).for_each(|_| queue()))];
-            let (mut times, mut rates) = ([Vec::new()], Vec::new());
+            let (mut times, mut speeds) = ([Vec::new()], Vec::new());
             for _ in 0..TURNS {
                 rank.race(&graph, &mut times);
-                copier.iter().for_each(|it| rates.extend([(); 3].map(|()| it.rate(rank))));
+                copier.iter().for_each(|it| speeds.extend([(); 3].map(|()| it.speeds(rank))));
             }
             rank.world.check().unwrap();
             let expected = (0..whole).map(|at| bits(operation.expected(rank, whole, at)));
@@ -64,12 +65,13 @@ fn run(rank: &Rank) {
                 let sharers = ranks.div_ceil(cuda::gpu_count());
                 let speed = |bytes: usize| (sharers * bytes) as f32 / micros / 1e3;
                 let [written, read] = operation.traffic(ranks, size).map(speed);
-                let copies = median(rates);
+                let [engines, kernel] =
+                    [0, 1].map(|way| median(speeds.iter().map(|it| it[way]).collect()));
                 println!(
                     "| {ranks} | {operation:?} | {} | {micros:.2} | {written:.1} | {read:.1} | \
-                     {copies:.1} | {:.2} |",
+                     {engines:.1} | {kernel:.1} | {:.2} |",
                     size >> 10,
-                    read / copies
+                    read / engines
                 );
             }
         }
@@ -112,34 +114,66 @@ fn bits(value: u32) -> u16 {
     bf16::from_f32(value as f32).to_bits()
 }
 
-/// Copies between the GPU and pinned host memory.
+/// Uses the link in both directions at once, with nothing to wait for.
 struct Copier {
     gpu: Allocation,
     host: *mut u8,
+    kernel: sys::CUfunction,
 }
+
+/// Copies from host memory to host memory, on 128 blocks of 128 threads.
+const PLAIN_KERNEL: &CStr = c"
+.version 7.0
+.target sm_80
+.address_size 64
+.entry copy(.param .u64 start, .param .u64 bytes) {
+    .reg .u32 block, thread; .reg .u64 from, to, length, end, a, b; .reg .pred more;
+    ld.param.u64 from, [start]; ld.param.u64 length, [bytes]; add.u64 end, from, length;
+    mov.u32 block, %ctaid.x; mov.u32 thread, %tid.x; mad.lo.u32 thread, block, 128, thread;
+    mad.wide.u32 from, thread, 16, from;
+next:
+    ld.relaxed.sys.global.v2.u64 {a, b}, [from]; add.u64 to, from, length;
+    st.relaxed.sys.global.v2.u64 [to], {a, b};
+    add.u64 from, from, 262144; setp.lt.u64 more, from, end; @more bra next;
+    ret;
+}";
 
 impl Copier {
     const BYTES: usize = 128 << 20;
 
     fn new() -> Self {
-        let mut host = null_mut();
-        // SAFETY: the driver writes one address.
-        unsafe { driver!(cuMemAllocHost_v2(&mut host, 2 * Self::BYTES)) };
-        Self { gpu: Allocation::new(2 * Self::BYTES), host: host.cast() }
+        let (mut host, mut module, mut kernel) = (null_mut(), null_mut(), null_mut());
+        // SAFETY: the driver reads two strings, and writes one value per call.
+        unsafe {
+            driver!(cuMemAllocHost_v2(&mut host, 2 * Self::BYTES));
+            driver!(cuModuleLoadData(&mut module, PLAIN_KERNEL.as_ptr().cast()));
+            driver!(cuModuleGetFunction(&mut kernel, module, c"copy".as_ptr()));
+        }
+        Self { gpu: Allocation::new(2 * Self::BYTES), host: host.cast(), kernel }
     }
 
-    /// GB/s each way, in both directions at once.
-    fn rate(&self, rank: &Rank) -> f32 {
+    /// GB/s each way, by the copy engines and by the plain kernel.
+    fn speeds(&self, rank: &Rank) -> [f32; 2] {
         let ([up, down], bytes) = (rank.streams.map(|it| it.raw().cast()), Self::BYTES);
-        let start = Instant::now();
+        let speed = |queue: &dyn Fn()| {
+            let start = Instant::now();
+            queue();
+            rank.streams.into_iter().for_each(cuda::synchronise);
+            bytes as f32 / start.elapsed().as_secs_f32() / 1e9
+        };
         // SAFETY: each copy has its own half of both allocations, and ends before this returns.
-        unsafe {
+        let engines = speed(&|| unsafe {
             driver!(cuMemcpyHtoDAsync_v2(self.gpu.0, self.host.cast(), bytes, up));
             let (host, gpu) = (self.host.add(bytes).cast(), self.gpu.0 + bytes as u64);
             driver!(cuMemcpyDtoHAsync_v2(host, gpu, bytes, down));
-        }
-        rank.streams.into_iter().for_each(cuda::synchronise);
-        bytes as f32 / start.elapsed().as_secs_f32() / 1e9
+        });
+        // SAFETY: the kernel copies the first half to the second, and ends before this returns.
+        let kernel = speed(&|| unsafe {
+            let mut arguments = [&raw const self.host as *mut _, &raw const bytes as *mut _];
+            let (arguments, none) = (arguments.as_mut_ptr(), null_mut());
+            driver!(cuLaunchKernel(self.kernel, 128, 1, 1, 128, 1, 1, 0, up, arguments, none));
+        });
+        [engines, kernel]
     }
 }
 

@@ -74,26 +74,29 @@ class Link {
     const bool labelled = flip_label(lines, kLabelOut);
     const uint32_t half = current_half();
     const bool is_common = is_written_once(receivers);
+    // Common lines go to this member's own slots instead.
     if (is_common && lines) lines ^= slots;
     const uint32_t line_tags = flip_lines(lines, is_common, kLinesOutAt, half);
-    const uint32_t at = line_offset(half), last_slots = Team::kIsFixed ? 0 : route_.last_slots;
-    const auto store_line = [&](uint32_t i, uint32_t wanted) {
-      const uint32_t tag = line_tags >> i;
-      system_store(route_.line_out[i] + at, with_low_bits(values[i % kDistinct], tag, tag),
-                   has(wanted, i));
-    };
+    const uint32_t at = line_offset(half);
+
+    // Twice if the route has last slots. Unrolled, that would slow the calls that have none.
+    const uint32_t last_slots = Team::kIsFixed ? 0 : route_.last_slots;
+#pragma unroll 1
+    for (uint32_t due = ~last_slots;; due = last_slots) {
+#pragma unroll
+      for (uint32_t i = 0; i < Team::kSlots; ++i) {
+        const uint32_t tag = line_tags >> i;
+        system_store(route_.line_out[i] + at, with_low_bits(values[i % kDistinct], tag, tag),
+                     has(lines & due, i));
+      }
+      if (!last_slots || due == last_slots) break;
+    }
 
     Vector label{0, route_.signature[0], 0, route_.signature[1]};
 #pragma unroll
-    for (uint32_t i = 0; i < Team::kSlots; ++i) {
-      store_line(i, lines & ~last_slots);
-      if (i >= kDistinct) continue;
+    for (uint32_t i = 0; i < Team::kSlots && i < kDistinct; ++i) {
       const uint32_t first = ballot(values[i].x & 1), second = ballot(values[i].z & 1);
       if (i == 0 || lane_id() % kDistinct == i) label.x = first, label.z = second;
-    }
-    if (last_slots) {
-#pragma unroll
-      for (uint32_t i = 0; i < Team::kSlots; ++i) store_line(i, lines & last_slots);
     }
     if (label_tags_ & kLabelOut) label.y |= 1, label.w |= 1;
     system_store(label_out_ + label_offset(half), label, labelled);
@@ -215,13 +218,10 @@ class Link {
   // Flips the tags of `lines`, and returns all slots' tags. Unless they are common, `at` says
   // whether they are sent or received.
   MDTRT_INLINE uint32_t flip_lines(uint32_t lines, bool is_common, uint32_t at, uint32_t half) {
-    return is_common ? flip(common_tags_, lines, half * SLOTS) : flip(line_tags_, lines, at);
-  }
-
-  // The same for the byte at bit `at` of `tags`.
-  MDTRT_INLINE uint32_t flip(uint32_t& tags, uint32_t lines, uint32_t at) const {
     // Then each slot's place is its number.
-    if (Team::kIsFixed && Team::kSlots == SLOTS) return (tags ^= lines << at) >> at;
+    if (Team::kIsFixed && Team::kSlots == SLOTS) return (line_tags_ ^= lines << at) >> at;
+    uint32_t tags = is_common ? common_tags_ : line_tags_;
+    if (is_common) at = half * SLOTS;
     uint32_t by_slot = 0;
 #pragma unroll
     for (uint32_t i = 0; i < Team::kSlots; ++i) {
@@ -229,6 +229,8 @@ class Link {
       if (has(lines, i)) tags ^= bit;
       if (tags & bit) by_slot |= 1u << i;
     }
+    if (is_common) common_tags_ = tags;
+    if (!is_common) line_tags_ = tags;
     return by_slot;
   }
 

@@ -42,7 +42,7 @@ MDTRT_INLINE void exchange_pieces(const PiecesParams& p) {
     });
     if (same_for_all) repeat(values, depth);
 
-    // The host lets a call write once only if that holds.
+    // If they get their own, the route does not write once.
     link.send(values, p.sent_slots & present, Receivers::kGetTheSame);
     link.receive(values, p.received_slots & present, Receivers::kGetTheSame);
     if (!p.received_slots && !link.failed()) {

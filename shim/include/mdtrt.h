@@ -96,7 +96,7 @@ mdtrt_status mdtrt_world_rebind(mdtrt_world* world, const mdtrt_world_config* co
  * launcher's) that runs as logical rank `rank` (-1: any). `stream` chooses the GPU. */
 mdtrt_status mdtrt_world_connect(mdtrt_world* world, int32_t rank, void* stream);
 
-/* The transport of the group that `world` (NULL: the launcher's) met last: "peer", "nccl" or
+/* The transport of the group that `world` (NULL: the launcher's) met last: "peer", "shm", "nccl" or
  * "host", or "" before any has met. The string is static. */
 const char* mdtrt_world_transport(mdtrt_world* world);
 

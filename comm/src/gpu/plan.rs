@@ -109,7 +109,7 @@ impl Planner {
         SLOTS / self.members.next_power_of_two().max(2)
     }
 
-    /// Whether each member sends to those after it first, so that no GPU is written by all at once.
+    /// Whether each member sends to those after it first, so that not all start on one GPU.
     pub fn rotates(&self) -> bool {
         self.fabric == Fabric::Pcie && self.members > 2
     }

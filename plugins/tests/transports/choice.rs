@@ -5,13 +5,14 @@
 
 use log::Level;
 use mdtrt_comm::DataType::{Bf16, Fp32};
-use mdtrt_comm::TransportChoice;
 use mdtrt_comm::settings::TestLink;
+use mdtrt_comm::{ChannelKey, TransportChoice};
 
 use crate::case::Case;
-use crate::channels::{assert_fails, key};
+use crate::channels::{LIMIT, assert_fails, key};
 use crate::collectives::{self, ALGORITHMS, sample};
 use crate::gemm::Product;
+use crate::graphs::Replay;
 use crate::job::{Job, Transport, tests};
 use crate::logs::Log;
 use crate::norm;
@@ -53,6 +54,28 @@ fn the_link_decides_and_the_log_says_why(transport: Transport) {
         rank.renew();
         let refusal = rank.world.channel(&key(rank.rank, 3), rank.stream());
         assert_fails(refusal, &["cannot use the peer transport", "cannot reach", "unset"]);
+    });
+}
+
+tests!(a_group_probes_under_capture_and_while_another_channel_waits: peer);
+fn a_group_probes_under_capture_and_while_another_channel_waits(transport: Transport) {
+    let case = |channel| Case { channel, ..Case::norm(300, 8192, &[0, 1]) };
+    let mut job = Job::new(transport, 2).in_processes();
+    job.settings.transport = TransportChoice::Auto;
+    job.settings.test_link = Some(TestLink::Unknown);
+    job.settings.timeout = LIMIT;
+    job.run(|rank| {
+        let log = Log::start_verbose();
+        let (mut replay, _plugin) = Replay::capture(rank, &case(0));
+        // Rank 0's grid waits for rank 1, which first meets it on another channel.
+        let early = (rank.rank == 0).then(|| replay.start(rank));
+        let second = ChannelKey { channel: 1, ..key(rank.rank, 2) };
+        rank.world.channel(&second, rank.arena.streams[1]).unwrap();
+        let staged = early.unwrap_or_else(|| replay.start(rank));
+        rank.finish().unwrap();
+        rank.verify(&staged).unwrap();
+        rank.check(&case(1));
+        assert_eq!(log.count(Level::Info, &["for NVLink", "for PCIe", "us on shm"]), 2);
     });
 }
 

@@ -4,6 +4,7 @@ use std::collections::VecDeque;
 use std::thread;
 use std::time::{Duration, Instant};
 
+use mdtrt_comm::settings::TestLink;
 use mdtrt_comm::{Error, Result};
 
 use crate::case::Case;
@@ -48,6 +49,9 @@ impl Kill {
         let mut job = Job::new(transport, size);
         // Death must be noticed whatever the timeout.
         job.settings.timeout = 2 * LIMIT;
+        // These meetings have a probe.
+        job.settings.test_link =
+            (transport.has_kernels() && number % 8 == 5).then_some(TestLink::Pcie);
         Self { job, number, moment: moments[number % moments.len()], victim: number as u32 % size }
     }
 

@@ -133,15 +133,17 @@ impl HostMapping {
 struct Pages {
     start: usize,
     bytes: usize,
+    /// In a forked child the range is free, and may hold something else by now.
+    owner: u32,
 }
 
 impl Pages {
     fn map(file: &OwnedFd, bytes: usize) -> Result<Self> {
-        let access = ProtFlags::READ | ProtFlags::WRITE;
+        let (access, owner) = (ProtFlags::READ | ProtFlags::WRITE, std::process::id());
         // SAFETY: the kernel picks a free range, so nothing else is disturbed.
         unsafe {
             let start = mmap(null_mut(), bytes, access, MapFlags::SHARED, file, 0);
-            let pages = Self { start: start.map_err(failed("mmap"))? as usize, bytes };
+            let pages = Self { start: start.map_err(failed("mmap"))? as usize, bytes, owner };
             madvise(pages.start(), bytes, Advice::LinuxDontFork).map_err(failed("madvise"))?;
             Ok(pages)
         }
@@ -166,8 +168,10 @@ impl Pages {
 
 impl Drop for Pages {
     fn drop(&mut self) {
-        // SAFETY: the range is ours, and the host holds no reference into it.
-        let _ = unsafe { munmap(self.start(), self.bytes) };
+        if self.owner == std::process::id() {
+            // SAFETY: the range is ours, and the host holds no reference into it.
+            let _ = unsafe { munmap(self.start(), self.bytes) };
+        }
     }
 }
 
@@ -177,4 +181,29 @@ fn whole_pages(bytes: usize) -> usize {
 
 fn failed(step: &'static str) -> impl Fn(Errno) -> Error {
     move |errno| Error::environment(format!("{step} failed: {errno}"))
+}
+
+#[cfg(test)]
+mod tests {
+    use rustix::mm::mmap_anonymous;
+
+    use super::*;
+
+    #[test]
+    fn a_forked_child_neither_inherits_the_pages_nor_unmaps_what_takes_their_place() {
+        let (file, bytes) = (memfd_create("test", MemfdFlags::CLOEXEC).unwrap(), whole_pages(1));
+        let (pages, mut status) = (Pages::map(&file, bytes).unwrap(), -1);
+        // SAFETY: the child makes only system calls, and uses only a range that was free.
+        unsafe {
+            let child = libc::fork();
+            if child == 0 {
+                let flags = MapFlags::PRIVATE | MapFlags::FIXED_NOREPLACE;
+                let own = mmap_anonymous(pages.start(), bytes, ProtFlags::READ, flags);
+                drop(pages);
+                libc::_exit(own.map_or(1, |own| own.cast::<i32>().read_volatile()));
+            }
+            libc::waitpid(child, &mut status, 0);
+        }
+        assert_eq!(status, 0);
+    }
 }

@@ -8,12 +8,15 @@ use mdtrt_kernels::SLOTS;
 
 use super::Links;
 use super::probe::{self, TIMED_BYTES, Times};
-use crate::gpu::Gpu;
 use crate::gpu::cuda::Module;
-use crate::gpu::plan::Fabric;
+use crate::gpu::plan::{Fabric, Planner};
 use crate::gpu::topology::Topology;
+use crate::gpu::{Gpu, shares_contexts};
 use crate::rendezvous::Mesh;
 use crate::{ChannelKey, Error, Result, Settings, TransportChoice, settings};
+
+/// A member that stalls fails a probe too, and the verdict lasts as long as the channel.
+const PROBES: u32 = 2;
 
 /// The links that serve the group best, among those that the settings allow. All members get the
 /// same inner error, which says why none does. Runs within the module's context.
@@ -30,77 +33,104 @@ pub(in crate::gpu) fn choose(
         return Ok(Err(Error::environment(format!("it has more than {SLOTS} ranks"))));
     }
     let topology = Topology::of(mesh, module.context().device()?, gpus, settings)?;
-    let (rivals, fallback) = candidates(settings.transport, topology);
+    // Streams of one context may share a hardware queue, where a series of calls would block.
+    let is_timed = topology >= Topology::Unknown && !shares_contexts(gpus);
+    let candidates = candidates(settings.transport, topology);
 
-    let (mut working, mut broken, mut failures) = (Vec::new(), Vec::new(), Vec::new());
-    for &fabric in rivals.iter().chain(&fallback) {
-        let is_hopeless = fabric != Fabric::Host && !failures.is_empty();
-        if is_hopeless || (Some(fabric) == fallback && !working.is_empty()) {
+    let mut findings = Findings::default();
+    for (index, &fabric) in candidates.iter().enumerate() {
+        let (has_one, is_last) = (!findings.working.is_empty(), index + 1 == candidates.len());
+        // If one plan for `peer` has failed, so would the other.
+        if (has_one && !is_timed) || (fabric != Fabric::Host && !findings.failures.is_empty()) {
             continue;
         }
-        let mut links = match Links::new(mesh, key, module, gpus, fabric, settings)? {
-            Ok(links) => links,
-            Err(reason) => {
-                failures.push((fabric, reason));
-                continue;
-            }
-        };
-        // Streams of one GPU may share a queue, so calls of the library's own could wait in vain.
-        let is_timed = rivals.len() > 1 && (fabric != Fabric::Host || !working.is_empty());
-        match topology {
-            Topology::OneGpu => working.push((links, Times::default())),
-            _ => match probe::run(mesh, &mut links, is_timed)? {
-                Ok(times) => working.push((links, times)),
+        for attempt in 1..=PROBES {
+            let mut links = match Links::new(mesh, key, module, gpus, fabric, settings)? {
+                Ok(links) => links,
                 Err(reason) => {
-                    failures.push((fabric, explain_probe(fabric, reason)));
-                    broken.push(links);
+                    findings.failures.push((fabric, reason));
+                    break;
                 }
-            },
+            };
+            let probed = match topology {
+                // There is no link between GPUs to doubt.
+                Topology::OneGpu => Ok(Times::default()),
+                _ => probe::run(mesh, &mut links, is_timed && (has_one || !is_last))?,
+            };
+            match probed {
+                Ok(times) => {
+                    findings.working.push((links, times));
+                    break;
+                }
+                Err(_) if attempt < PROBES => {}
+                Err(reason) => findings.failures.push((fabric, explain_probe(fabric, reason))),
+            }
+            findings.broken.push(links);
         }
     }
-
-    let failures = list(failures.iter().map(|(fabric, reason)| match settings.transport {
-        TransportChoice::Auto => format!("{} does not work ({reason})", fabric.transport()),
-        _ => reason.to_string(),
-    }));
-    let timed: Vec<_> = working.iter().map(|(it, times)| (it.planner.fabric, *times)).collect();
-    let Some(best) = fastest(&timed) else { return Ok(Err(Error::environment(failures))) };
-    let (mut links, _) = working.remove(best);
-    let fabric = links.planner.fabric;
-    let reason = match fabric {
-        _ if timed.len() > 1 => format!("it was the fastest: {}", describe(&timed)),
-        Fabric::Host if failures.is_empty() => format!("{} is shm", settings::TRANSPORT),
-        Fabric::Host => failures,
-        _ => "its GPUs reach each other's memory".into(),
-    };
-    log::log!(
-        // Many GPUs have no peer access, but one that loses data is a fault of the machine.
-        if broken.is_empty() { Level::Info } else { Level::Warn },
-        "rank {}: group {:?} uses the {} transport {}, with at most {} warps a rank, because {reason}",
-        mesh.rank(),
-        mesh.members(),
-        fabric.transport(),
-        if fabric == Fabric::Host { "through host memory".into() } else { topology.to_string() },
-        links.planner.warps,
-    );
-    links.keep(broken.into_iter().chain(working.into_iter().map(|(links, _)| links)));
+    let verdict = findings.conclude(mesh, topology, settings.transport);
     // This last round keeps any kernel from waiting while a peer still sets up.
     mesh.all_gather(&())?;
-    Ok(Ok(links))
+    Ok(verdict)
 }
 
-/// The fabrics that are timed against each other, and the one to try if none of them works.
-fn candidates(choice: TransportChoice, topology: Topology) -> (&'static [Fabric], Option<Fabric>) {
-    use Fabric::{Host, NvLink, Pcie};
-    match (choice, topology) {
-        (TransportChoice::Shm, _) => (&[Host], None),
-        (TransportChoice::Peer, Topology::OneGpu | Topology::NvLink) => (&[NvLink], None),
-        (TransportChoice::Peer, Topology::Unknown) => (&[NvLink, Pcie], None),
-        (TransportChoice::Peer, Topology::Pcie) => (&[Pcie], None),
-        (_, Topology::OneGpu | Topology::NvLink) => (&[NvLink], Some(Host)),
-        (_, Topology::Unknown) => (&[NvLink, Pcie, Host], None),
-        (_, Topology::Pcie) => (&[Pcie, Host], None),
+/// What trying the candidates has shown. It is the same on all members.
+#[derive(Default)]
+struct Findings {
+    working: Vec<(Links, Times)>,
+    /// Those that failed a probe.
+    broken: Vec<Links>,
+    failures: Vec<(Fabric, Error)>,
+}
+
+impl Findings {
+    /// Takes the fastest links, and logs why.
+    fn conclude(self, mesh: &Mesh, topology: Topology, choice: TransportChoice) -> Result<Links> {
+        let Self { mut working, broken, failures } = self;
+        // Many GPUs have no peer access, but one that loses data is a fault of the machine.
+        let level =
+            if broken.is_empty() || failures.is_empty() { Level::Info } else { Level::Warn };
+        let failures = list(failures.iter().map(|(fabric, reason)| match choice {
+            TransportChoice::Auto => format!("{} does not work ({reason})", fabric.transport()),
+            _ => reason.to_string(),
+        }));
+        let timed: Vec<_> = working.iter().map(|(it, times)| (it.planner.fabric, *times)).collect();
+        let Some(best) = fastest(&timed) else { return Err(Error::environment(failures)) };
+        let (mut links, _) = working.remove(best);
+        links.keep(broken.into_iter().chain(working.into_iter().map(|(links, _)| links)));
+
+        let Planner { fabric, warps, .. } = links.planner;
+        let way = if fabric == Fabric::Host {
+            "through host memory".into()
+        } else {
+            topology.to_string()
+        };
+        let reason = match fabric {
+            _ if timed.len() > 1 => format!("it was the fastest: {}", describe(&timed)),
+            Fabric::Host if failures.is_empty() => format!("{} is shm", settings::TRANSPORT),
+            Fabric::Host => failures,
+            _ => "its GPUs reach each other's memory".into(),
+        };
+        let (rank, members, transport) = (mesh.rank(), mesh.members(), fabric.transport());
+        log::log!(
+            level,
+            "rank {rank}: group {members:?} uses the {transport} transport {way}, with at most \
+             {warps} warps a rank, because {reason}"
+        );
+        Ok(links)
     }
+}
+
+/// In the order of preference.
+fn candidates(choice: TransportChoice, topology: Topology) -> Vec<Fabric> {
+    let on_gpus: &[_] = match topology {
+        _ if choice == TransportChoice::Shm => &[],
+        Topology::OneGpu | Topology::NvLink => &[Fabric::NvLink],
+        Topology::Unknown => &[Fabric::NvLink, Fabric::Pcie],
+        Topology::Pcie => &[Fabric::Pcie],
+    };
+    let on_host = (choice != TransportChoice::Peer).then_some(Fabric::Host);
+    on_gpus.iter().copied().chain(on_host).collect()
 }
 
 /// The index of the least geometric mean, so that both sizes count alike.

@@ -7,12 +7,13 @@ use std::mem::offset_of;
 use std::sync::atomic::Ordering;
 use std::time::{Duration, Instant};
 
-use mdtrt_kernels::{Counters, LINE_BYTES, Status};
+use mdtrt_kernels::{CopyParams, Counters, LINE_BYTES, Region, Status};
 
 use super::buffers::{COUNTERS_AT, WORD};
 use super::{Launches, Links};
 use crate::gpu::all_succeed;
 use crate::gpu::cuda::{Mapping, PrivateStream};
+use crate::gpu::launch::copy;
 use crate::rendezvous::Mesh;
 use crate::{Buffer, Call, Collective, DataType, Error, Group, ReduceOp, Result};
 
@@ -55,6 +56,11 @@ impl<'a> Probe<'a> {
         let tensor = Mapping::private(links.module.context().device()?, bytes)?;
         let (stream, factor) = (PrivateStream::new()?, 2 * mesh.index() as u32 + 1);
         stream.write(&tensor, &Vec::from_iter(pattern(factor).take(bytes / WORD)))?;
+        // The deadline must not start while the caller's work keeps this stream's kernels back.
+        let region = Region { address: tensor.address(), ..Region::default() };
+        let in_place = CopyParams { input: region, output: region, bytes: LINE_BYTES.into() };
+        // SAFETY: the line is mapped, and the kernel ends before this returns.
+        stream.complete(|stream| unsafe { copy(&links.module, &in_place, 1, stream) })?;
         let group = Group::new(mesh.members().to_vec())?;
         Ok(Self { links, group, stream, tensor, whole_grid_bytes })
     }

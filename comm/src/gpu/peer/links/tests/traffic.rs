@@ -131,3 +131,15 @@ fn in_host_memory_a_line_that_all_get_is_written_once() {
         }
     });
 }
+
+#[test]
+#[ignore = "needs a GPU"]
+fn over_pcie_each_member_sends_to_those_after_it_first() {
+    each_process(3, |rank, venue| {
+        let (mesh, group) = (&mut join(rank, 3, venue), Group::new(vec![2, 0, 1]).unwrap());
+        let mut last_slots =
+            |fabric| new_links(mesh, fabric, &settings()).slots(&group, 2).last_slots;
+        assert_eq!(last_slots(Fabric::Pcie), [0b11, 0b1111, 0][rank as usize]);
+        assert_eq!(last_slots(Fabric::NvLink), 0);
+    });
+}
