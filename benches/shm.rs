@@ -20,6 +20,7 @@ const LARGEST: usize = 64 << 20;
 const TURNS: usize = 3;
 
 #[derive(Clone, Copy, Debug, PartialEq)]
+#[allow(clippy::enum_variant_names, reason = "these are the plugins' names")]
 enum Operation {
     AllReduce,
     AllGather,

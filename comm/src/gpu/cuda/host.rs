@@ -97,7 +97,9 @@ impl HostMapping {
         let bytes = whole_pages(bytes);
         // Passing this limit would kill the process.
         if getrlimit(Resource::Fsize).current.is_some_and(|limit| limit < bytes as u64) {
-            return Err(Error::environment(format!("`ulimit -f` is below {bytes} bytes")));
+            return Err(Error::environment(format!(
+                "`ulimit -f` is below {bytes} bytes; raise it"
+            )));
         }
         let file = memfd_create("mdtrt", MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING)
             .map_err(failed("memfd_create"))?;
