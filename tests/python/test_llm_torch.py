@@ -36,8 +36,8 @@ class Case:
 
 
 CASES = {name: Case(options) for name, options in VARIANTS.items()} | {
-    "fp16": Case(dtype="fp16", tolerance=0.05),
-    "bf16": Case(dtype="bf16", tolerance=0.4),
+    "fp16": Case(dtype="fp16", tolerance=0.03),
+    "bf16": Case(dtype="bf16", tolerance=0.25),
     "whole-context": Case(pieces=([7], [99], LONG[:60], [3], [50])),
     "two-buckets": Case(
         {"max_position_embeddings": 300},
