@@ -74,7 +74,7 @@ def staged_folder(
     with unwind_before_dying(), _made(folder), _locked(folder):
         record = _read_record(folder, unrecorded)
         ours = _unchanged(folder, record)
-        users = frozenset(os.listdir(folder)) - {*ours, STAGE, RECORD}
+        users = _names(folder) - {*ours, STAGE, RECORD}
         _check_free(folder, names, ours)
         root = folder / STAGE
         _remove_tree(root)
@@ -89,7 +89,7 @@ def staged_folder(
 
 def _publish(folder: Path, record: dict[str, list[str]], last: str | None) -> None:
     new, old = folder / STAGE / "new", folder / STAGE / "old"
-    written = {name: [_fingerprint(new / name)] for name in os.listdir(new)}
+    written = {name: [_fingerprint(new / name)] for name in _names(new)}
     ours = _unchanged(folder, record)  # Again, since a build takes long.
     for name in _unchanged(folder, written).keys() - ours.keys():
         del written[name]  # The user has this very file, and it stays theirs.
@@ -159,8 +159,12 @@ def _check_free(folder: Path, names: Iterable[str], ours: dict[str, list[str]]) 
 
 
 def _unchanged(folder: Path, record: dict[str, list[str]]) -> dict[str, list[str]]:
-    files = (name for name in os.listdir(folder) if name in record and _is_plain(folder / name))
+    files = (name for name in _names(folder) if name in record and _is_plain(folder / name))
     return {name: [now] for name in files if (now := _fingerprint(folder / name)) in record[name]}
+
+
+def _names(folder: Path) -> frozenset[str]:
+    return frozenset(path.name for path in folder.iterdir())
 
 
 def _is_plain(path: Path) -> bool:

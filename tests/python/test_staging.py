@@ -13,6 +13,10 @@ from mdtrt import Error
 from mdtrt._staging import RECORD, staged_files, staged_folder
 
 
+def names(folder):
+    return sorted(path.name for path in folder.iterdir())
+
+
 def contents(folder):
     return {path.name: path.read_text() for path in folder.iterdir() if path.name != RECORD}
 
@@ -82,10 +86,10 @@ def test_a_users_file_in_the_way_is_refused(tmp_path, make, declared):
     build(tmp_path, {"a": "1"})
     make(tmp_path / "b")
     before = (tmp_path / "b").lstat()
-    with pytest.raises(Error, match="did not write.*: b; move"):
+    with pytest.raises(Error, match=r"did not write.*: b; move"):
         build(tmp_path, {"a": "2", "b": "2"}, declared)
     assert (tmp_path / "a").read_text() == "1" and (tmp_path / "b").lstat() == before
-    assert sorted(os.listdir(tmp_path)) == [RECORD, "a", "b"]
+    assert names(tmp_path) == [RECORD, "a", "b"]
 
 
 def test_a_folder_without_a_record_is_told_which_files_are_ours(tmp_path):
@@ -131,4 +135,4 @@ work() if sys.argv[2] == "function" else run_command("test", work)
 def test_a_signal_leaves_no_partial_file(tmp_path, number, way, status, left):
     command = [sys.executable, "-c", SIGNALLED, str(int(number)), way]
     done = subprocess.run(command, cwd=tmp_path, capture_output=True, timeout=120)
-    assert (done.returncode, done.stderr, sorted(os.listdir(tmp_path))) == (status, b"", left)
+    assert (done.returncode, done.stderr, names(tmp_path)) == (status, b"", left)
