@@ -25,8 +25,7 @@ class Signalled(BaseException):
 def run_command(name: str, command: Callable[[], int | None]) -> NoReturn:
     """Exits with the command's status, with 1 after an error, or with 128 plus a signal."""
     try:
-        # A signal that is ignored stays so, as `nohup` expects.
-        with _unwinding(it for it in SIGNALS if signal.getsignal(it) != signal.SIG_IGN):
+        with _unwinding(SIGNALS):
             status = command()
             if sys.stdout is not None:
                 sys.stdout.flush()
@@ -88,7 +87,8 @@ def _handling(
         # Python runs handlers on the main thread only, and cannot put back one that C installed.
         if threading.current_thread() is threading.main_thread():
             for number in numbers:
-                if (previous := signal.getsignal(number)) is not None:
+                # A signal that is ignored stays so, as `nohup` expects.
+                if (previous := signal.getsignal(number)) not in (None, signal.SIG_IGN):
                     restore.callback(signal.signal, number, previous)
                     signal.signal(number, handler)
         yield
