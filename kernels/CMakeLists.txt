@@ -35,6 +35,6 @@ add_custom_command(OUTPUT "${OUT_DIR}/kernels.fatbin"
   COMMAND "${NVCC}" -std=c++17 -O3 -fmad=false --fatbin ${targets} --threads 0
           -Xfatbin=-compress-all --keep --keep-dir "${OUT_DIR}/steps" -I "${OUT_DIR}"
           "${PROJECT_SOURCE_DIR}/module.cu" -o "${OUT_DIR}/kernels.fatbin"
-  DEPENDS ${sources} "${OUT_DIR}/params.h"
+  DEPENDS ${sources} "${OUT_DIR}/params.h" "${OUT_DIR}/variants.inc"
   VERBATIM)
 add_custom_target(kernels DEPENDS "${OUT_DIR}/kernels.fatbin")

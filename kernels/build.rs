@@ -1,7 +1,14 @@
-//! Writes `params.h` from `src/params.rs`, then has CMake compile the kernels into one fatbin.
+//! Writes `params.h` from `src/params.rs` and the entry points from `src/variants.rs`, then has
+//! CMake compile the kernels into one fatbin.
 
-use std::env;
+#[allow(dead_code)]
+#[path = "src/params.rs"]
+mod params;
+#[path = "src/variants.rs"]
+mod variants;
+
 use std::path::PathBuf;
+use std::{env, fs};
 
 fn main() {
     let source = PathBuf::from(env::var_os("CARGO_MANIFEST_DIR").expect("set by cargo"));
@@ -12,14 +19,27 @@ fn main() {
         println!("cargo::rerun-if-env-changed={variable}");
     }
 
+    let entry_points = Vec::from_iter(variants::variants().into_iter().map(|it| it.entry_point()));
+    let define = |variants::EntryPoint { symbol, params, body }: &_| {
+        format!("KERNEL({symbol}, {params}) {{ {body}; }}\n")
+    };
+    let (file, text) =
+        (out.join("variants.inc"), String::from_iter(entry_points.iter().map(define)));
+    // A new date on it would make CMake compile every kernel again.
+    if fs::read_to_string(&file).ok().as_ref() != Some(&text) {
+        fs::write(file, text).expect("OUT_DIR is writable");
+    }
+
+    let types = ["Status", "Counters", "GuardState", "GuardStatus"].into_iter();
     cbindgen::Builder::new()
         .with_config(cbindgen::Config {
             pragma_once: true,
             namespace: Some("mdtrt".into()),
             export: cbindgen::ExportConfig {
-                include: ["NormParams", "PiecesParams", "CopyParams", "Status", "Counters"]
-                    .map(String::from)
-                    .into(),
+                include: types
+                    .chain(entry_points.iter().map(|it| it.params))
+                    .map(Into::into)
+                    .collect(),
                 ..Default::default()
             },
             ..Default::default()

@@ -24,6 +24,7 @@
 
 #include "fault.cuh"
 #include "team.cuh"
+#include "tensor.cuh"
 
 namespace mdtrt {
 
@@ -57,6 +58,7 @@ class Link {
   }
 
   MDTRT_INLINE void close() {
+    write_token(route_.token);
     if (is_alone()) return;
     saved_tags(lane_id()) = line_tags_;
     if (lane_id() < SLOTS) saved_tags(LANES + place_) = label_tags_;

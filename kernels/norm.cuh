@@ -29,7 +29,7 @@ class FusedNorm {
     span_of(0).prefetch_lines(p_.weight);
     wait_for_previous_kernel();
     link_.open();
-    if (p_.encoding != Encoding::Plain) scale_ = load_scale();
+    if (p_.quant != QuantKind::None) scale_ = load_scale();
 
     for (uint64_t row = blockIdx.y; row < p_.rows; row += stride) {
       const uint64_t row_at = row * p_.row_bytes;
@@ -86,18 +86,15 @@ class FusedNorm {
     Slots residual;
     span.template load_lines<kLines>(p_.input + row_at, values);
     span.prefetch_lines(p_.residual + row_at);
-    const auto sum = [&](uint32_t first_line) {
-      sum_members<T, Team>(values, p_.route, [&](uint32_t i, Values& total) {
-        if (!p_.bias) return;
-        const Values bias = T::widen(span.load(p_.bias, first_line + i));
-#pragma unroll
-        for (int j = 0; j < T::kCount; ++j) total.at[j] += bias.at[j];
-      });
-    };
+    const auto sum = [&] { sum_members<T, Team>(values, p_.route); };
     Algorithm::all_reduce(link_, values, span.lane_lines(), turn, sum, [&] {
       span.template load_lines<kLines>(p_.residual + row_at, residual);
       if (next_at) span.prefetch_lines(p_.input + next_at);
     });
+    if (p_.bias) {
+#pragma unroll
+      for (uint32_t i = 0; i < kLines; ++i) values[i] = T::add(values[i], span.load(p_.bias, i));
+    }
 #pragma unroll
     for (uint32_t i = 0; i < kLines; ++i) {
       values[i] = T::add(values[i], residual[i]);
@@ -153,9 +150,9 @@ class FusedNorm {
     }
 
     const uint64_t first_element = row_at / kElementBytes;
-    if (p_.encoding == Encoding::Plain) {
+    if (p_.quant == QuantKind::None) {
       each_line([&](uint32_t i) { span.store(p_.output + row_at, i, values[i]); });
-    } else if (p_.encoding == Encoding::Fp8) {
+    } else if (p_.quant == QuantKind::Fp8) {
       const Divisor scale(scale_);
       each_line([&](uint32_t i) {
         span.store(p_.output + first_element, i, to_fp8(T::widen(values[i]), scale));

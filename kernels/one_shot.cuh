@@ -12,9 +12,8 @@ struct OneShot {
   // A span is `depth` lines.
   static constexpr uint32_t kSpanLines = Team::kDepth;
 
-  // Replaces this lane's `lines` of a span in `values` by their reduction. `combine(first)` reduces
-  // the slots, which hold the span's lines from `first` on; `meanwhile()` runs while data is under
-  // way. Only two-shot has a use for a turn.
+  // Replaces this lane's `lines` of a span in `values` by their reduction. `combine()` reduces the
+  // slots, and `meanwhile()` runs while data is under way. Only two-shot has a use for a turn.
   template <class CombineSlots, class Meanwhile>
   static MDTRT_INLINE void all_reduce(Link<Team>& link, Slots& values, uint32_t lines,
                                       uint32_t /*turn*/, CombineSlots combine,
@@ -24,7 +23,7 @@ struct OneShot {
     link.template send<Team::kDepth>(values, slots, Receivers::kGetTheSame);
     meanwhile();
     link.receive(values, slots, Receivers::kGetTheSame);
-    combine(0);
+    combine();
   }
 };
 

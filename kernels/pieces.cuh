@@ -8,9 +8,10 @@
 
 namespace mdtrt {
 
-// With kSimple, pieces are contiguous, and start and end on a vector.
-template <bool kSimple>
-MDTRT_INLINE void exchange_pieces(const PiecesParams& p) {
+template <Fit kFit>
+MDTRT_INLINE void run_pieces(const PiecesParams& p) {
+  // Pieces are contiguous, and start and end on a vector.
+  constexpr bool kSimple = kFit != Fit::kAnywhere;
   const uint32_t depth = p.route.depth;
   const uint32_t depth_bits = __ffs(depth) - 1;
   const uint32_t stride = gridDim.x * block_warps() * depth;
@@ -22,7 +23,7 @@ MDTRT_INLINE void exchange_pieces(const PiecesParams& p) {
   // Warp 0 makes one step even with no data, to check the call's signature.
   uint64_t line = warp_in_grid() * depth;
   for (; line == 0 || line * LINE_BYTES < p.bytes; line += stride) {
-    const Span<kSimple ? Fit::kOnVectors : Fit::kAnywhere> span(line, depth, p.bytes);
+    const Span<kFit> span(line, depth, p.bytes);
     const uint32_t present = low_bits(span.lane_lines()) * p.route.first_slots;
     const auto visit = [&](const Region& region, uint32_t slots, auto access) {
 #pragma unroll
@@ -61,16 +62,6 @@ MDTRT_INLINE void exchange_pieces(const PiecesParams& p) {
     });
   }
   link.close();
-}
-
-MDTRT_INLINE void copy_pieces(const CopyParams& p) {
-  const uint64_t stride = uint64_t{gridDim.x} * blockDim.x * VECTOR_BYTES;
-  uint64_t at = (uint64_t{blockIdx.x} * blockDim.x + threadIdx.x) * VECTOR_BYTES;
-  wait_for_previous_kernel();
-  for (; at < p.bytes; at += stride) {
-    const Vector value = load_bytes(cursor_at(p.input, blockIdx.y, at), p.bytes - at);
-    store_bytes(cursor_at(p.output, blockIdx.y, at), p.bytes - at, value);
-  }
 }
 
 }  // namespace mdtrt

@@ -28,9 +28,9 @@ MDTRT_INLINE void repeat(Slots& values, uint32_t depth) {
   });
 }
 
-// Sums in fp32. `adjust(i, sum)` may change the i-th line's sum before it is rounded.
-template <class T, class Team, class Adjust>
-MDTRT_INLINE void sum_members(Slots& values, const Route& route, Adjust adjust) {
+// Sums in fp32.
+template <class T, class Team>
+MDTRT_INLINE void sum_members(Slots& values, const Route& route) {
   with_depth(Team::depth(route), [&](auto depth) {
 #pragma unroll
     for (uint32_t i = 0; i < depth.value; ++i) {
@@ -42,7 +42,6 @@ MDTRT_INLINE void sum_members(Slots& values, const Route& route, Adjust adjust) 
 #pragma unroll
         for (int j = 0; j < T::kCount; ++j) sum.at[j] += term.at[j];
       }
-      adjust(i, sum);
       values[i] = T::round(sum);
     }
 #pragma unroll
@@ -105,13 +104,12 @@ __device__ __noinline__ void fold_members(Vector* values, const PiecesParams& p)
 }
 
 MDTRT_INLINE void combine_members(Slots& values, const PiecesParams& p) {
-  const auto as_it_is = [](uint32_t, auto&) {};
   if (p.combine == Combine::Sum && p.element == Element::Bf16) {
-    sum_members<Bf16, AnyTeam>(values, p.route, as_it_is);
+    sum_members<Bf16, AnyTeam>(values, p.route);
   } else if (p.combine == Combine::Sum && p.element == Element::Fp16) {
-    sum_members<Fp16, AnyTeam>(values, p.route, as_it_is);
+    sum_members<Fp16, AnyTeam>(values, p.route);
   } else if (p.combine == Combine::Sum && p.element == Element::Fp32) {
-    sum_members<Fp32, AnyTeam>(values, p.route, as_it_is);
+    sum_members<Fp32, AnyTeam>(values, p.route);
   } else {
     Slots copy;
 #pragma unroll

@@ -58,6 +58,13 @@ __device__ __noinline__ void store_bytes(Cursor cursor, int64_t count, Vector va
   }
 }
 
+// A token is one int32 of 0, at any alignment. Every thread of a grid may call this.
+MDTRT_INLINE void write_token(uint64_t token) {
+  if (token && block_in_grid() == 0 && threadIdx.x < sizeof(int32_t)) {
+    global<uint8_t>(token + threadIdx.x) = 0;
+  }
+}
+
 // What a kernel may assume about where tensors start and end.
 enum class Fit { kAnywhere, kOnVectors, kOnSpans };
 

@@ -32,7 +32,7 @@ struct TwoShot {
     const uint32_t own_share = (span >> first_own & low_bits(depth)) * Team::first_slots(route);
     link.send(values, span, Receivers::kGetTheirOwn);
     link.receive(values, own_share, Receivers::kGetTheirOwn);
-    combine(first_own - shift + (first_own < shift ? slots : 0));
+    combine();
     link.template send<Team::kDepth>(values, own_share, Receivers::kGetTheSame);
     meanwhile();
     link.receive(values, span, Receivers::kGetTheSame);
@@ -53,7 +53,7 @@ struct TwoShot {
 };
 
 template <Fit kFit>
-MDTRT_INLINE void two_shot_all_reduce(const PiecesParams& p) {
+MDTRT_INLINE void run_two_shot(const PiecesParams& p) {
   const uint32_t span_lines = p.route.members * p.route.depth;
   const uint32_t stride = gridDim.x * block_warps() * span_lines;
   Link<AnyTeam> link(p.route);
@@ -64,7 +64,7 @@ MDTRT_INLINE void two_shot_all_reduce(const PiecesParams& p) {
     Slots values;
     span.template load_lines<SLOTS>(p.input.address, values);
     TwoShot<AnyTeam>::all_reduce(
-        link, values, span.lane_lines(), 0, [&](uint32_t) { combine_members(values, p); },
+        link, values, span.lane_lines(), 0, [&] { combine_members(values, p); },
         [&] { Span<kFit>(line + stride, span_lines, p.bytes).prefetch_lines(p.input.address); });
 #pragma unroll
     for (uint32_t i = 0; i < SLOTS; ++i) span.store(p.output.address, i, values[i]);

@@ -124,8 +124,9 @@ class Plugin final : public IPluginV3,
     };
     for (int32_t i = 0; i < output_count; ++i) outputs[i].nbDims = 0;
     for (const OutputDim& rule : rules) {
-      const auto* dim =
-          apply(DimensionOperation::kPROD, inputs[rule.input].d[rule.axis], rule.times);
+      const auto* dim = rule.is_constant ? builder.constant(rule.times)
+                                         : apply(DimensionOperation::kPROD,
+                                                 inputs[rule.input].d[rule.axis], rule.times);
       DimsExprs& output = outputs[rule.output];
       output.d[output.nbDims++] = apply(DimensionOperation::kFLOOR_DIV, dim, rule.over);
     }
@@ -164,8 +165,8 @@ class Plugin final : public IPluginV3,
                         view<size_t>(outputs, output_count), reinterpret_cast<size_t>(stream)));
   }
 
-  IPluginV3* attachToContext(IPluginResourceContext*) noexcept override {
-    return wrap(creator_, layer_->attach());
+  IPluginV3* attachToContext(IPluginResourceContext* context) noexcept override {
+    return wrap(creator_, layer_->attach(reinterpret_cast<size_t>(context)));
   }
 
   const PluginFieldCollection* getFieldsToSerialize() noexcept override { return &saved_; }

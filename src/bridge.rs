@@ -26,9 +26,10 @@ mod ffi {
         length: i32,
     }
 
-    /// The next dimension of `output` is `inputs[input].dims[axis] * times / over`.
+    /// The next dimension of `output` is `inputs[input].dims[axis] * times / over`, or `times`.
     struct OutputDim {
         output: usize,
+        is_constant: bool,
         input: usize,
         axis: usize,
         times: i64,
@@ -60,7 +61,7 @@ mod ffi {
     extern "Rust" {
         type Layer;
         fn duplicate(&self) -> *mut Layer;
-        fn attach(&self) -> *mut Layer;
+        fn attach(&self, context: usize) -> *mut Layer;
         fn state(&self) -> &[u8];
         fn summary(&self) -> *const c_char;
         fn input_count(&self) -> i32;

@@ -3,17 +3,22 @@
 
 use std::ffi::{CString, c_char, c_void};
 use std::mem::ManuallyDrop;
+use std::num::NonZeroUsize;
 use std::ptr;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Mutex, MutexGuard};
 
-use mdtrt_comm::{DataType, Error, Result, lock};
-use mdtrt_plugins::{Plugin, Shape, TensorDesc};
+use mdtrt_comm::{DataType, Error, ErrorKind, Result, Shape, World, lock};
+use mdtrt_plugins::{DimRule, Plugin, TensorDesc};
 
 use crate::bridge::{OutputDim, RawDesc};
 use crate::guard;
 use crate::raw;
 use crate::tensorrt::Library;
 use crate::tensors::{self, Unchecked};
+
+/// See `mdtrt_continue_after_errors`.
+pub static CONTINUES_AFTER_ERRORS: AtomicBool = AtomicBool::new(false);
 
 pub struct Layer {
     plugin: ManuallyDrop<Plugin>,
@@ -23,6 +28,7 @@ pub struct Layer {
     network_types: Mutex<Vec<i32>>,
     /// `enqueue` is not told this, so it is kept from `onShapeChange`.
     input_count: usize,
+    is_configured: bool,
 }
 
 impl Drop for Layer {
@@ -41,7 +47,8 @@ impl Layer {
     pub fn new(plugin: Plugin, caller: Option<Library>) -> Self {
         let summary = raw::c_string(plugin.summary());
         let plugin = ManuallyDrop::new(plugin);
-        Self { plugin, caller, summary, network_types: Mutex::default(), input_count: 0 }
+        let network_types = Mutex::default();
+        Self { plugin, caller, summary, network_types, input_count: 0, is_configured: false }
     }
 
     /// Hands the layer that `make` returns over to C++.
@@ -53,8 +60,8 @@ impl Layer {
         self.copy(Plugin::duplicate)
     }
 
-    pub fn attach(&self) -> *mut Self {
-        self.copy(Plugin::attach)
+    pub fn attach(&self, context: usize) -> *mut Self {
+        self.copy(|plugin| plugin.attach_to(NonZeroUsize::new(context)))
     }
 
     pub fn state(&self) -> &[u8] {
@@ -90,9 +97,9 @@ impl Layer {
             let outputs = self.plugin.output_dims(&shapes)?;
             raw::check_output_count(count, outputs.len())?;
             for (output, rules) in outputs.into_iter().enumerate() {
-                dims.extend(rules.into_iter().map(|rule| {
-                    let (input, axis, times, over) = (rule.input, rule.axis, rule.times, rule.over);
-                    OutputDim { output, input, axis, times, over }
+                dims.extend(rules.into_iter().map(|DimRule { input, axis, times, over }| {
+                    let (is_constant, input) = (input.is_none(), input.unwrap_or(0));
+                    OutputDim { output, is_constant, input, axis, times, over }
                 }));
             }
             Ok(())
@@ -116,25 +123,9 @@ impl Layer {
 
     /// Checks what is known of the tensors, while building and when shapes change.
     pub fn configure(&mut self, inputs: &[RawDesc], outputs: &[RawDesc]) -> bool {
-        self.input_count = inputs.len();
-        succeeds(self.caller, || {
-            // Where all is known and right, this spares `enqueue` the same checks.
-            let [read, written] = [inputs, outputs].map(|side| side.iter().map(unchecked));
-            if tensors::prepare(&mut self.plugin, read, written).is_ok() {
-                return Ok(());
-            }
-            let inputs = inputs.iter().map(|it| unchecked(it).check()).collect::<Result<Vec<_>>>();
-            let due = self.plugin.describe_outputs(&inputs.map_err(|error| self.named(error))?)?;
-            raw::check_output_count(outputs.len(), due.len())?;
-            for (index, (given, due)) in outputs.iter().zip(due).enumerate() {
-                let (given, due) = (self.dtype(given.type_code)?, due.dtype);
-                if given != due {
-                    let text = format!("output {index} is {given}, but these inputs give {due}");
-                    return Err(self.named(Error::invalid(text)));
-                }
-            }
-            Ok(())
-        })
+        (self.input_count, self.is_configured) = (inputs.len(), true);
+        // If TensorRT is to go on, `enqueue` finds the same fault and has outputs to poison.
+        self.recorded(|this| this.check_tensors(inputs, outputs), |_| Ok(()))
     }
 
     /// # Safety
@@ -147,19 +138,60 @@ impl Layer {
         outputs: &[usize],
         stream: usize,
     ) -> bool {
-        succeeds(self.caller, || {
-            if self.input_count == 0 {
-                return Err(self.named(Error::invalid("enqueue was called before onShapeChange")));
-            }
-            let pair = |(desc, address): (_, &usize)| (unchecked(desc), *address as *const c_void);
-            let inputs = input_descs.iter().zip(inputs).map(pair);
-            let outputs = output_descs.iter().zip(outputs).map(pair);
+        let pair = |(desc, address): (_, &usize)| (unchecked(desc), *address as *const c_void);
+        let inputs = input_descs.iter().zip(inputs).map(pair);
+        let (outputs, stream) = (output_descs.iter().zip(outputs).map(pair), stream as *mut c_void);
+        let run = |this: &mut Self| match this.is_configured {
             // SAFETY: as the caller promises.
-            unsafe { tensors::enqueue(&mut self.plugin, inputs, outputs, stream as *mut c_void) }
+            true => unsafe { tensors::enqueue(&mut this.plugin, inputs, outputs.clone(), stream) },
+            false => Err(this.named(Error::invalid("enqueue was called before onShapeChange"))),
+        };
+        // SAFETY: as above.
+        self.recorded(run, |world| unsafe { tensors::poison(world, outputs.clone(), stream) })
+    }
+
+    fn check_tensors(&mut self, inputs: &[RawDesc], outputs: &[RawDesc]) -> Result<()> {
+        // Where all is known and right, this spares `enqueue` the same checks.
+        let [read, written] = [inputs, outputs].map(|side| side.iter().map(unchecked));
+        if tensors::prepare(&mut self.plugin, read, written).is_ok() {
+            return Ok(());
+        }
+        let inputs = inputs.iter().map(|it| unchecked(it).check()).collect::<Result<Vec<_>>>();
+        let due = self.plugin.describe_outputs(&inputs.map_err(|error| self.named(error))?)?;
+        raw::check_output_count(outputs.len(), due.len())?;
+        for (index, (given, due)) in outputs.iter().zip(due).enumerate() {
+            let (given, due) = (self.dtype(given.type_code)?, due.dtype);
+            if given != due {
+                let text = format!("output {index} is {given}, but these inputs give {due}");
+                return Err(self.named(Error::invalid(text)));
+            }
+        }
+        Ok(())
+    }
+
+    /// Runs a step of an engine. Some hosts drop its status, so the world keeps a failure for
+    /// `mdtrt_check`. Where the engine must run on, `poison` takes the step's place.
+    fn recorded(
+        &mut self,
+        step: impl FnOnce(&mut Self) -> Result<()>,
+        poison: impl FnOnce(&World) -> Result<()>,
+    ) -> bool {
+        succeeds(self.caller, || {
+            let Err(error) = guard::caught(|| step(self)) else { return Ok(()) };
+            let Some(world) = self.plugin.world() else { return Err(error) };
+            let continues = CONTINUES_AFTER_ERRORS.load(Ordering::Relaxed);
+            match error.kind() {
+                // A group keeps its own failure.
+                ErrorKind::GroupFailed => {}
+                // The next layer's call would meet the others' call of this one.
+                _ if continues => world.abort(&error),
+                _ => world.record_refusal(&error),
+            }
+            if continues && poison(world).is_ok() { Ok(()) } else { Err(error) }
         })
     }
 
-    fn copy(&self, copy_plugin: fn(&Plugin) -> Plugin) -> *mut Self {
+    fn copy(&self, copy_plugin: impl FnOnce(&Plugin) -> Plugin) -> *mut Self {
         Self::boxed(self.caller, || {
             Ok(Self {
                 plugin: ManuallyDrop::new(copy_plugin(&self.plugin)),

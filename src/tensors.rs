@@ -3,13 +3,8 @@
 use std::ffi::c_void;
 
 use arrayvec::ArrayVec;
-use mdtrt_comm::{Buffer, Error, Result, Stream};
-use mdtrt_plugins::{Plugin, TensorDesc};
-
-use crate::raw::null;
-
-/// More inputs or outputs than any operation has.
-const MAX_TENSORS: usize = 12;
+use mdtrt_comm::{Buffer, Error, Result, Stream, World};
+use mdtrt_plugins::{MAX_TENSORS, Plugin, TensorDesc};
 
 /// Something about each input, or each output, on the stack.
 type Side<T> = ArrayVec<T, MAX_TENSORS>;
@@ -70,11 +65,29 @@ pub unsafe fn enqueue<'a>(
     let (mut sources, mut targets) = (Side::new(), Side::new());
     // SAFETY: as the caller promises; the prepared descriptions are now the given ones.
     let stream = unsafe {
-        locate(&mut sources, "input", read, inputs)?;
-        locate(&mut targets, "output", written, outputs)?;
+        locate(&mut sources, read, inputs)?;
+        locate(&mut targets, written, outputs)?;
         Stream::new(stream)
     };
     plugin.enqueue_prepared(&sources, &targets, stream)
+}
+
+/// Marks `outputs` as holding no result.
+///
+/// # Safety
+/// As for [`enqueue`].
+pub unsafe fn poison<'a>(
+    world: &World,
+    outputs: impl Given<'a>,
+    stream: *mut c_void,
+) -> Result<()> {
+    outputs.into_iter().try_for_each(|(desc, address)| {
+        let desc = desc.check()?;
+        // SAFETY: as the caller promises.
+        let (buffer, stream) =
+            unsafe { (Buffer::new(address, desc.bytes()?), Stream::new(stream)) };
+        world.poison(buffer, desc.dtype, stream)
+    })
 }
 
 /// [`Plugin::prepare`] for descriptions as a caller gives them.
@@ -114,15 +127,11 @@ fn describe<'a>(
 #[inline(always)]
 unsafe fn locate<'a>(
     buffers: &mut Side<Buffer>,
-    side: &str,
     descs: &[TensorDesc],
     given: impl Given<'a>,
 ) -> Result<()> {
-    for (index, ((_, address), desc)) in given.zip(descs).enumerate() {
+    for ((_, address), desc) in given.zip(descs) {
         let bytes = desc.bytes()?;
-        if bytes > 0 && address.is_null() {
-            return Err(named(null("data"), side, index));
-        }
         // SAFETY: as the caller promises.
         buffers.push(unsafe { Buffer::new(address, bytes) });
     }

@@ -5,10 +5,10 @@ use std::process::ExitCode;
 use anyhow::{Context, Result, ensure};
 use clap::Args;
 use log::LevelFilter;
-use mdtrt_comm::{Collective, DataType};
+use mdtrt_comm::DataType;
 use serde_json::json;
 
-use crate::measure::{self, Machine, Measurement, Team, Workload, options};
+use crate::measure::{self, Kind, Machine, Measurement, Team, Workload, options};
 use crate::print;
 
 /// Time a collective over a range of sizes, and check its results
@@ -16,7 +16,7 @@ use crate::print;
 pub struct Bench {
     /// The plugin to run
     #[arg(long, default_value = "AllReduce", value_parser = options::plugin(), ignore_case = true)]
-    op: (Collective, bool),
+    op: Kind,
     /// How many ranks to run; they take the GPUs in turn [default: one for each GPU, at least 2]
     #[arg(short = 'n', value_name = "N", value_parser = options::ranks(1))]
     ranks: Option<usize>,
@@ -50,9 +50,10 @@ impl Bench {
             true => Machine::host(self.ranks.unwrap_or(2)),
             false => Machine::gpus(self.ranks).context("without --host, this needs a GPU")?,
         };
-        let Self { op: (collective, has_product), dtype, hidden, .. } = self;
-        let depth = has_product.then_some(self.depth);
-        let workload = Workload { collective, dtype, hidden, depth, ranks: machine.ranks() };
+        let Self { op: Kind { collective, has_gemm, has_norm }, dtype, hidden, .. } = self;
+        let depth = has_gemm.then_some(self.depth);
+        let workload =
+            Workload { collective, has_norm, dtype, hidden, depth, ranks: machine.ranks() };
         let pieces = workload.doubling(self.min_bytes, self.max_bytes)?;
         let mut team = Team::meet(&machine, workload, settings)?;
         let (op, hidden) = (workload.name(), workload.has_rows().then_some(hidden));

@@ -11,7 +11,7 @@ use libloading::os::unix::Library;
 use log::LevelFilter;
 use mdtrt_comm::diagnostics::{self, GpuInfo, Link};
 use mdtrt_comm::process::{Installed, mapped_files};
-use mdtrt_comm::{Collective, DataType, ReduceOp, Settings, settings};
+use mdtrt_comm::{Collective, DataType, Settings, settings};
 
 use crate::measure::{self, Machine, Team, Workload, options};
 use crate::{print, trtexec};
@@ -134,8 +134,15 @@ fn print_gpus(gpus: &[GpuInfo]) -> Result<()> {
 }
 
 fn verify(machine: &Machine, settings: Settings) -> Result<String> {
-    let (collective, dtype) = (Collective::AllReduce(ReduceOp::Sum), DataType::Fp32);
-    let workload = Workload { collective, dtype, hidden: 1, depth: None, ranks: machine.ranks() };
+    let (collective, dtype) = (Collective::SUM, DataType::Fp32);
+    let workload = Workload {
+        collective,
+        has_norm: false,
+        dtype,
+        hidden: 1,
+        depth: None,
+        ranks: machine.ranks(),
+    };
     let mut team = Team::meet(machine, workload, settings)?;
     finding("transport", Ok(format!("{}, for {}", team.transport(), machine.summary())))?;
     // A small and a large one, which take different algorithms.

@@ -1,15 +1,13 @@
 //! One ordered sequence of calls among a set of ranks.
 
 use std::sync::atomic::{AtomicBool, Ordering};
-use std::sync::{Arc, Mutex, Weak};
+use std::sync::{Arc, Weak};
 
 use crate::health::Health;
-use crate::recent::Recent;
 use crate::stand_in::Choice;
 use crate::transport::{StaleGraphs, Transport};
-use crate::validate::{outputs, validate};
 use crate::{
-    Buffer, Call, DataType, Error, ErrorKind, Gemm, Group, Header, MemoryKind, Result, Stream, gpu,
+    Buffer, Call, CallLayout, DataType, Error, ErrorKind, Group, MemoryKind, Result, Stream, gpu,
     host,
 };
 
@@ -56,10 +54,8 @@ struct Inner {
     transport: Box<dyn Transport>,
     health: Arc<Health>,
     members: Vec<u32>,
-    rank: u32,
     memory: MemoryKind,
     stale: AtomicBool,
-    recent: Mutex<Recent>,
 }
 
 impl Channel {
@@ -69,9 +65,8 @@ impl Channel {
         key: &ChannelKey,
         memory: MemoryKind,
     ) -> Self {
-        let (members, rank) = (key.members.clone(), key.rank);
-        let (stale, recent) = (false.into(), Recent::new(&members).into());
-        Self(Arc::new(Inner { transport, health, members, rank, memory, stale, recent }), None)
+        let (members, stale) = (key.members.clone(), false.into());
+        Self(Arc::new(Inner { transport, health, members, memory, stale }), None)
     }
 
     pub(crate) fn while_chosen(self, choice: Option<Choice>) -> Self {
@@ -84,61 +79,40 @@ impl Channel {
         self.0.stale.load(Ordering::Acquire) || self.1.is_some_and(Choice::is_past)
     }
 
-    /// Runs `call`, or on a GPU queues it. If the group has failed, poisons the outputs.
+    /// Runs `call`, or on a GPU queues it. If that fails, poisons the outputs.
     pub fn run(&self, call: &Call, stream: Stream) -> Result<()> {
-        // Waiting for another thread here would hide that two calls run at once.
-        let (mut recent, mut unkept) = (self.0.recent.try_lock().ok(), None);
-        let launches = match &mut recent {
-            Some(recent) => recent.validate(call, &self.0.members)?,
-            None => validate(call, None, &self.0.members).map(|()| &mut unkept)?,
-        };
-        self.run_or_poison(call, stream, |transport| {
-            transport.run_again(call, launches, stream).map_err(|error| match error.kind() {
+        let Inner { transport, health, members, memory, .. } = &*self.0;
+        if !call.group.members().iter().eq(members) {
+            let ranks = call.group.ranks();
+            let cause = format!("the group {ranks:?} is not the channel's {members:?}");
+            return Err(Error::invalid(cause));
+        }
+        let run = || {
+            transport.run(call, stream).map_err(|error| {
                 // The others are waiting for a kernel that will not run.
-                ErrorKind::Environment => self.fail(error),
-                _ => error,
+                let is_awaited =
+                    error.kind() == ErrorKind::Environment || call.desc.fusion.has_gemm;
+                if is_awaited { self.fail(error) } else { error }
             })
-        })
-    }
-
-    /// The same for a sum or a norm whose input is `gemm`. The call's own `input` is ignored.
-    pub fn run_gemm(&self, gemm: &Gemm, call: &Call, stream: Stream) -> Result<()> {
-        validate(call, Some(gemm), &self.0.members)?;
-        let is_first = call.group.ranks()[0] == self.0.rank;
-        let gemm = Gemm { bias: gemm.bias.filter(|_| is_first), ..*gemm };
-        let call = &Call { input: call.sum(), has_product: true, ..*call };
-        self.run_or_poison(call, stream, |transport| match call.piece_bytes() {
-            0 => transport.run(call, stream),
-            // The others may be waiting already.
-            _ => transport.run_gemm(&gemm, call, stream).map_err(|error| self.fail(error)),
+        };
+        health.check().and_then(|()| run()).inspect_err(|_| {
+            for (buffer, dtype) in call.outputs() {
+                // The call's own error is the one that the user needs.
+                let _ = poison(*memory, buffer, dtype, stream);
+            }
         })
     }
 
     /// Fails the group for a call that was not queued. Peers could take a replay's data for it.
-    fn fail(&self, error: Error) -> Error {
+    pub(crate) fn fail(&self, error: Error) -> Error {
         let first = self.0.health.fail(error);
         self.0.transport.halt();
         first
     }
 
-    fn run_or_poison(
-        &self,
-        call: &Call,
-        stream: Stream,
-        run: impl FnOnce(&dyn Transport) -> Result<()>,
-    ) -> Result<()> {
-        let Inner { transport, health, memory, .. } = &*self.0;
-        health.check().and_then(|()| run(&**transport)).inspect_err(|_| {
-            for output in outputs(call) {
-                // The call's own error is the one that the user needs.
-                let _ = poison(*memory, output.buffer, output.dtype, stream);
-            }
-        })
-    }
-
     /// The name of the algorithm that such a call would use.
-    pub fn algorithm(&self, call: &Header) -> &'static str {
-        self.0.transport.algorithm(call)
+    pub fn algorithm(&self, layout: &CallLayout) -> &'static str {
+        self.0.transport.algorithm(layout)
     }
 
     pub(crate) fn transport(&self) -> &'static str {
@@ -159,6 +133,13 @@ impl Channel {
     }
 }
 
+impl Drop for Inner {
+    /// A program that only replays graphs may end before the watcher has seen their last fault.
+    fn drop(&mut self) {
+        self.transport.refresh();
+    }
+}
+
 pub(crate) fn poison(
     memory: MemoryKind,
     buffer: Buffer,
@@ -166,7 +147,7 @@ pub(crate) fn poison(
     stream: Stream,
 ) -> Result<()> {
     match memory {
-        _ if buffer.is_empty() => {}
+        _ if buffer.is_empty() || buffer.address().is_null() => {}
         MemoryKind::Gpu => gpu::fill(buffer, dtype.poison_byte(), stream)?,
         MemoryKind::Host => host::fill(buffer, dtype.poison_byte()),
     }

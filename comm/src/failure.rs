@@ -46,7 +46,13 @@ pub(crate) enum Fault {
 impl Fault {
     /// The error of `rank`, whose calls on the channel are numbered from 1.
     pub fn describe(&self, rank: u32, call_number: u64, mine: &Header) -> Error {
-        Error::group_failed(format!("rank {rank}, call {call_number}, {mine}: {self}"))
+        let hint = match self {
+            Self::Mismatch { theirs: Some(theirs), .. } if theirs.model() != mine.model() => {
+                ". Their `model` differs, so they hold shards of two builds or two models"
+            }
+            _ => "",
+        };
+        Error::group_failed(format!("rank {rank}, call {call_number}, {mine}: {self}{hint}"))
     }
 }
 
@@ -72,7 +78,8 @@ impl fmt::Display for Fault {
                 theirs.as_ref().map_or("something else".into(), Header::to_string)
             ),
             Self::InUse => "two calls ran at once on one channel; give engines that run at the \
-                            same time different `channel` fields, and build with --maxAuxStreams=0"
+                            same time different `channel` fields, and chain one engine's collectives with \
+                            `has_after` and `has_token`"
                 .into(),
             Self::Rebound => REBOUND.into(),
             Self::Other(cause) => cause.clone(),

@@ -1,9 +1,11 @@
 //! Whether a channel has failed.
 
+use std::fs::File;
+use std::io::Write;
 use std::sync::{Arc, OnceLock};
 
 use crate::failure::{self, Departure};
-use crate::{Error, Result};
+use crate::{Error, Result, settings};
 
 /// One per channel, shared with its watcher. The first failure sticks.
 #[derive(Default)]
@@ -20,14 +22,16 @@ impl Health {
 
     /// Records and logs `error` unless the channel has failed before. Returns the first failure.
     pub fn fail(&self, error: Error) -> Error {
-        // Rebinding retires channels in turn, so this one may have heard another leave first.
-        if self.binding.as_ref().is_some_and(|binding| binding.check().is_err()) {
-            self.retire();
+        // A binding ends its channels in turn, so this one may have heard another leave first.
+        if let Some(end) = self.binding.as_ref().and_then(|binding| binding.end.get()) {
+            self.end.get_or_init(|| end.clone());
         }
         let how = Departure::Failed(error.to_string());
         let mut is_first = false;
         let (first, _) = self.end.get_or_init(|| {
             is_first = true;
+            // Before any thread can see the failure, and end the process.
+            tell_launcher(&error);
             (error, how)
         });
         if is_first {
@@ -41,6 +45,10 @@ impl Health {
         self.end.get_or_init(|| (Error::group_failed(failure::REBOUND), Departure::Finished));
     }
 
+    pub fn is_retired(&self) -> bool {
+        self.departure() == Some(&Departure::Finished)
+    }
+
     pub fn check(&self) -> Result<()> {
         self.end.get().map_or(Ok(()), |(error, _)| Err(error.clone()))
     }
@@ -48,5 +56,14 @@ impl Health {
     /// What to tell the peers, once the channel has ended.
     pub fn departure(&self) -> Option<&Departure> {
         self.end.get().map(|(_, how)| how)
+    }
+}
+
+/// Adds `error` to the file that the launcher has named, if it has.
+pub(crate) fn tell_launcher(error: &Error) {
+    if let Some(path) = settings::path(settings::FAULT_FILE) {
+        let file = File::options().append(true).create(true).open(path);
+        // The error itself is logged, and matters more than this one.
+        let _ = file.and_then(|mut file| file.write_all(format!("{error}\n").as_bytes()));
     }
 }

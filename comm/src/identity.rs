@@ -95,7 +95,11 @@ impl Identity {
         let venue = match (name, &source) {
             (Some(name), _) if name.contains(':') => network_venue(&name, secret),
             (Some(job), _) => Ok(Venue::local(job, secret)),
-            (None, Ok(Source::Job(launch))) => Ok(Venue::local(launch.job.name(), secret)),
+            (None, Ok(Source::Job(launch))) => launch
+                .job
+                .name()
+                .map(|job| Venue::local(job, secret))
+                .ok_or_else(|| unnamed(launch)),
             (None, _) => Err(no_launcher("N")),
         };
         match venue {
@@ -191,7 +195,7 @@ fn given_launch(rank: u32, size: u32, members: Option<&[u32]>, env: Env) -> Resu
     check_members(members.unwrap_or_default(), size)?;
     let launch = launcher::detect(env).ok().flatten();
     let local_size = launch.as_ref().filter(|l| l.size == size).and_then(|l| l.local_size);
-    let job = launch.map_or(Job::Session, |launch| launch.job);
+    let job = launch.map_or(Job::Unnamed, |launch| launch.job);
     Ok(Launch { variables: ["the world's rank", "the world's size"], rank, size, local_size, job })
 }
 
@@ -217,6 +221,16 @@ fn network_venue(address: &str, secret: Option<String>) -> Result<Venue> {
         ))
     })?;
     Ok(Venue::network(endpoint, secret))
+}
+
+fn unnamed(launch: &Launch) -> Error {
+    Error::environment(format!(
+        "this process has a rank ({}) but its job has no name, so it could meet another job's ranks; \
+         start the job with `{}`, or run `export {RENDEZVOUS}=job-$(date +%s%N)` in the shell that \
+         starts all its ranks, or give every rank's world one `rendezvous`",
+        launch.variables[0],
+        command(launch.size)
+    ))
 }
 
 fn command(world_size: impl std::fmt::Display) -> String {

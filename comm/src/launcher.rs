@@ -2,7 +2,7 @@
 
 use std::fs;
 
-use crate::process::{parent_of, session};
+use crate::process::parent_of;
 use crate::settings::{self, Env};
 use crate::{Error, Group, Result};
 
@@ -25,24 +25,24 @@ pub(crate) struct Launch {
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub(crate) enum Job {
     Named(String),
-    /// The Unix session.
-    Session,
+    /// Nothing: the ranks were started by hand. Their terminal or parent may serve other jobs too.
+    Unnamed,
     /// The process that set this variable for its children.
     Setter(&'static str),
 }
 
 impl Job {
-    pub fn name(&self) -> String {
+    pub fn name(&self) -> Option<String> {
         match self {
-            Self::Named(name) => name.clone(),
-            Self::Session => format!("session {}", session().unwrap_or_default()),
+            Self::Named(name) => Some(name.clone()),
+            Self::Unnamed => None,
             Self::Setter(variable) => {
                 // Wrapper scripts may stand between the launcher and the rank.
                 let mut pid = parent_of("self").unwrap_or_default();
                 while let Some(parent) = parent_of(pid).filter(|_| started_with(pid, variable)) {
                     pid = parent;
                 }
-                format!("launcher {pid}")
+                Some(format!("launcher {pid}"))
             }
         }
     }
@@ -57,7 +57,7 @@ fn started_with(pid: i32, variable: &str) -> bool {
 /// The innermost launcher, if there is one.
 pub(crate) fn detect(env: Env) -> Result<Option<Launch>> {
     let variables = [settings::RANK, settings::WORLD_SIZE];
-    let Some(own) = read(env, variables, None, Job::Session)? else {
+    let Some(own) = read(env, variables, None, Job::Unnamed)? else {
         return match variables.map(|name| env.get(name).is_some()) {
             [false, false] => foreign(env),
             _ => Err(Error::environment(format!(
@@ -84,7 +84,9 @@ fn foreign(env: Env) -> Result<Option<Launch>> {
 
 fn torchrun(env: Env) -> Result<Option<Launch>> {
     let names = ["MASTER_ADDR", "MASTER_PORT", "TORCHELASTIC_RUN_ID", "TORCHELASTIC_RESTART_COUNT"];
-    read(env, ["RANK", "WORLD_SIZE"], hint(env, "LOCAL_WORLD_SIZE"), job(env, &names))
+    // Only the port is sure to be one job's.
+    let job = if env.get("MASTER_PORT").is_some() { job(env, &names) } else { Job::Unnamed };
+    read(env, ["RANK", "WORLD_SIZE"], hint(env, "LOCAL_WORLD_SIZE"), job)
 }
 
 fn open_mpi(env: Env) -> Result<Option<Launch>> {
@@ -122,7 +124,7 @@ fn hint(env: Env, name: &str) -> Option<u32> {
 fn job(env: Env, names: &[&str]) -> Job {
     let parts: Vec<_> =
         names.iter().filter_map(|name| Some(format!("{name}={}", env.get(name)?))).collect();
-    if parts.is_empty() { Job::Session } else { Job::Named(parts.join(" ")) }
+    if parts.is_empty() { Job::Unnamed } else { Job::Named(parts.join(" ")) }
 }
 
 fn read(

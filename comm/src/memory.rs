@@ -2,7 +2,6 @@
 
 use std::ffi::c_void;
 use std::marker::PhantomData;
-use std::ops::Range;
 
 /// Where a world's tensors lie.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -31,7 +30,7 @@ impl Buffer<'_> {
     /// # Safety
     /// The bytes must be of the world's [`MemoryKind`] and stay valid until every call that is
     /// given them has run. If passed as an output they must be writable, and nothing else may use
-    /// them meanwhile. `address` may be null only if `len` is 0.
+    /// them meanwhile. A null `address` is refused wherever `len` is not 0.
     pub unsafe fn new(address: *const c_void, len: usize) -> Self {
         Self { address: address.cast_mut().cast(), len, lifetime: PhantomData }
     }
@@ -51,14 +50,8 @@ impl Buffer<'_> {
         self.len == 0
     }
 
-    /// Some of its `count` rows. Panics if it lacks them.
-    pub(crate) fn rows(self, rows: &Range<usize>, count: usize) -> Self {
-        assert!(rows.end <= count, "the rows lie outside the buffer");
-        let row = self.len / count;
-        Self { address: self.address.wrapping_add(rows.start * row), len: rows.len() * row, ..self }
-    }
-
     /// Whether the two share a byte.
+    #[inline]
     pub fn overlaps(self, other: Buffer<'_>) -> bool {
         let end = |buffer: Buffer<'_>| buffer.address.addr().saturating_add(buffer.len);
         self.address.addr().max(other.address.addr()) < end(self).min(end(other))

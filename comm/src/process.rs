@@ -42,16 +42,7 @@ pub fn site_packages_of(file: &Path) -> Option<&Path> {
 
 /// The parent of `process`, which is a number or `self`.
 pub fn parent_of(process: impl Display) -> Option<i32> {
-    stat_field(process, 1)
-}
-
-/// Read from /proc because the session of a container's process may be 0, which is no `Pid`.
-pub(crate) fn session() -> Option<i32> {
-    stat_field("self", 3)
-}
-
-/// The field at `index` after the command's name, which may hold any byte, in a `stat` file.
-fn stat_field(process: impl Display, index: usize) -> Option<i32> {
     let stat = fs::read(format!("/proc/{process}/stat")).ok()?;
-    String::from_utf8_lossy(&stat).rsplit_once(')')?.1.split_whitespace().nth(index)?.parse().ok()
+    // The command's name, which may hold any byte, is followed by the state and then the parent.
+    String::from_utf8_lossy(&stat).rsplit_once(')')?.1.split_whitespace().nth(1)?.parse().ok()
 }

@@ -33,6 +33,8 @@ pub const LOG: &str = "MDTRT_LOG";
 pub const TENSORRT: &str = "MDTRT_TENSORRT";
 /// See [`Settings::nccl`].
 pub const NCCL: &str = "MDTRT_NCCL";
+/// A file that gets a line for each failure, so that a launcher learns of those that a program misses.
+pub const FAULT_FILE: &str = "MDTRT_FAULT_FILE";
 
 /// Keeps every deadline representable, in nanoseconds too.
 const MAX_SECONDS: f64 = 1e9;
@@ -150,7 +152,7 @@ pub fn tensorrt_path() -> Option<PathBuf> {
     path(TENSORRT)
 }
 
-fn path(name: &str) -> Option<PathBuf> {
+pub(crate) fn path(name: &str) -> Option<PathBuf> {
     std::env::var_os(name).filter(|value| !value.is_empty()).map(PathBuf::from)
 }
 

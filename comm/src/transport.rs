@@ -2,29 +2,19 @@
 
 use std::sync::Weak;
 
-use crate::gpu::Launches;
-use crate::{Call, Gemm, Header, Result, Stream};
+use crate::{Call, CallLayout, Result, Stream};
 
 pub(crate) trait Transport: Send + Sync {
     /// The name that users see.
     fn name(&self) -> &'static str;
 
     /// The name of the algorithm that such a call would use.
-    fn algorithm(&self, _call: &Header) -> &'static str {
+    fn algorithm(&self, _layout: &CallLayout) -> &'static str {
         self.name()
     }
 
-    /// Runs or queues `call`, which the channel has validated.
+    /// Runs or queues `call`, whose members are the channel's.
     fn run(&self, call: &Call, stream: Stream) -> Result<()>;
-
-    /// The same, with a place to keep its plans. It holds nothing, or what this transport left there
-    /// for a call that differed only in its tag and addresses.
-    fn run_again(&self, call: &Call, _kept: &mut Option<Launches>, stream: Stream) -> Result<()> {
-        self.run(call, stream)
-    }
-
-    /// As `run`, for the sum of `gemm`. The input of `call` is its [`Call::sum`], and not yet filled.
-    fn run_gemm(&self, gemm: &Gemm, call: &Call, stream: Stream) -> Result<()>;
 
     /// Copies any asynchronous failure into the channel's health, without waiting for a call.
     fn refresh(&self) {}

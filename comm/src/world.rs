@@ -5,13 +5,16 @@ use std::collections::HashMap;
 use std::sync::{Arc, Mutex, OnceLock, Weak};
 
 use crate::channel::{self, Channel, ChannelKey};
-use crate::health::Health;
+use crate::health::{Health, tell_launcher};
 use crate::host::HostTransport;
 use crate::identity::{Identity, WorldConfig};
 use crate::rendezvous::{self, Invitation};
 use crate::settings::{self, Env, Settings};
 use crate::transport::StaleGraphs;
 use crate::{Buffer, DataType, Error, MemoryKind, Result, Stream, gpu, lock, stand_in};
+
+/// The version, and a hash of the sources that decide what ranks send each other.
+pub const BUILD: &str = concat!(env!("CARGO_PKG_VERSION"), "+", env!("MDTRT_PROTOCOL"));
 
 static LAUNCHER: OnceLock<World> = OnceLock::new();
 static LIVE: Mutex<Vec<Weak<Inner>>> = Mutex::new(Vec::new());
@@ -49,8 +52,10 @@ struct Binding {
     /// A meeting's outcome is kept even if it failed, so that later layers do not each wait again.
     channels: Mutex<HashMap<ChannelKey, Arc<OnceLock<Result<Channel>>>>>,
     last_transport: Mutex<Option<&'static str>>,
-    /// Retired by rebinding, which ends the meetings in progress.
+    /// Retired by rebinding and failed by an abort, either of which ends the meetings in progress.
     health: Arc<Health>,
+    /// The first failure that a host was told of only by a status, which it may have dropped.
+    refusal: OnceLock<Error>,
 }
 
 impl World {
@@ -174,8 +179,11 @@ impl World {
         }
         let channel = slot.get_or_init(|| binding.open(key, self.memory(), settings, stream));
         let channel = channel.clone()?;
-        // A rebinding during the meeting did not see this channel.
-        binding.health.check().inspect_err(|_| drop(channel.revoke()))?;
+        // A rebinding or an abort during the meeting did not see this channel.
+        binding.health.check().inspect_err(|error| match binding.health.is_retired() {
+            true => drop(channel.revoke()),
+            false => drop(channel.fail(error.clone())),
+        })?;
         Ok(channel)
     }
 
@@ -184,11 +192,36 @@ impl World {
         channel::poison(self.acting().0.memory(), buffer, dtype, stream)
     }
 
-    /// Fails if one of the world's groups has. Waits for no call and no meeting.
+    /// Makes [`Self::check`] fail with `error` until the world is rebound. Its groups go on working.
+    pub fn record_refusal(&self, error: &Error) {
+        if self.acting().0.binding().is_ok_and(|binding| binding.refusal.set(error.clone()).is_ok())
+        {
+            tell_launcher(error);
+        }
+    }
+
+    /// Fails all the world's groups with `error`, those that are meeting or have yet to meet too.
+    pub fn abort(&self, error: &Error) {
+        if let Ok(binding) = self.acting().0.binding() {
+            let first = binding.health.fail(error.clone());
+            binding
+                .outcomes()
+                .iter()
+                .flatten()
+                .for_each(|channel| drop(channel.fail(first.clone())));
+        }
+    }
+
+    /// Fails if one of the world's groups has, or a call was refused. Waits for no call and no meeting.
     pub fn check(&self) -> Result<()> {
         let stale: Vec<_> = lock(&self.0.stale_graphs).iter().filter_map(Weak::upgrade).collect();
         stale.iter().try_for_each(|graphs| graphs.check_replays())?;
-        self.binding()?.outcomes().into_iter().try_for_each(|channel| channel?.check())
+        let binding = self.binding()?;
+        binding.refusal.get().cloned().map_or(Ok(()), Err)?;
+        if !binding.health.is_retired() {
+            binding.health.check()?;
+        }
+        binding.outcomes().into_iter().try_for_each(|channel| channel?.check())
     }
 
     fn binding(&self) -> Result<Arc<Binding>> {
@@ -209,6 +242,7 @@ impl Binding {
             channels: Mutex::default(),
             last_transport: Mutex::default(),
             health: Arc::default(),
+            refusal: OnceLock::new(),
         }))
     }
 
@@ -247,7 +281,7 @@ impl Binding {
 fn terms(world_size: u32, memory: MemoryKind, settings: &Settings) -> [(String, String); 6] {
     let number = |value: Option<u64>| value.map_or("unset".into(), |n| n.to_string());
     let terms = [
-        ("mdtrt version", env!("CARGO_PKG_VERSION").into()),
+        ("mdtrt version", BUILD.into()),
         ("world_size", world_size.to_string()),
         ("memory", format!("{memory:?}")),
         (settings::TRANSPORT, settings.transport.name().into()),
@@ -263,9 +297,11 @@ mod tests {
 
     /// One build on a machine with no GPU cannot make ranks that differ in these.
     #[test]
-    fn the_terms_hold_the_version_and_the_kind_of_memory() {
+    fn the_terms_hold_the_sources_hash_and_the_kind_of_memory() {
         let of = |memory| terms(2, memory, &Settings::default());
-        assert_eq!(of(MemoryKind::Gpu)[0].1, env!("CARGO_PKG_VERSION"));
+        let build = &of(MemoryKind::Gpu)[0].1;
+        let hash = build.split_once('+').expect("a hash after the version").1;
+        assert!(hash.len() == 12 && u64::from_str_radix(hash, 16).is_ok(), "{build}");
         assert_ne!(of(MemoryKind::Gpu), of(MemoryKind::Host));
     }
 

@@ -2,6 +2,8 @@
 //!
 //! Addresses are integers, because they belong to the GPU. `link.cuh` explains the terms.
 
+use serde::{Deserialize, Serialize};
+
 /// The threads of a warp.
 pub const LANES: u32 = 32;
 /// The bytes that one lane moves at once.
@@ -20,7 +22,7 @@ pub const MAILBOX_BYTES: u32 = LABELS_AT + 2 * SLOTS * LABEL_BYTES;
 /// place's label, and one for each lane's common lines.
 pub const TAG_WORDS: u32 = LANES + SLOTS + LANES;
 /// The words that describe a call in a fault report.
-pub const HEADER_WORDS: u32 = 8;
+pub const HEADER_WORDS: u32 = 16;
 /// The most warps in a block: half of what a multiprocessor holds.
 pub const BLOCK_WARPS: u32 = 8;
 /// The most blocks in a cluster.
@@ -57,15 +59,27 @@ pub enum Combine {
     Avg,
 }
 
-/// How the norm's result is stored.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+/// How the norm's result is stored. The input `scale` is one fp32 dequantisation scale.
+///
+/// Quantising starts from y rounded to the data's type. Casts round to nearest even and saturate.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[repr(u32)]
-#[allow(missing_docs)]
-pub enum Encoding {
+pub enum QuantKind {
+    /// In the data's type.
     #[default]
-    Plain,
+    None,
+    /// As `e4m3(y / scale)`.
     Fp8,
+    /// For each block of 16 values, `b = e4m3(max|y| / 6 / scale)`, and each value as
+    /// `e2m1(y / (b * scale))`. Values are 0 where `b` is 0 or NaN; `b` is NaN if any y is.
     Nvfp4,
+}
+
+impl QuantKind {
+    /// The name that users see.
+    pub const fn name(self) -> &'static str {
+        ["none", "fp8", "nvfp4"][self as usize]
+    }
 }
 
 /// [`Counters::health`] of a channel that works.
@@ -147,8 +161,8 @@ pub struct Route {
     pub status: u64,
     /// How long one step may wait.
     pub timeout_ns: u64,
-    /// What the call is. Only the host reads it.
-    pub header: [u32; HEADER_WORDS as usize],
+    /// The call's token, or 0.
+    pub token: u64,
     /// A hash of `header`, with bit 0 of each word clear.
     pub signature: [u32; 2],
     /// The group's size.
@@ -174,6 +188,8 @@ pub struct Route {
     pub eager_polls: u32,
     /// Whether an earlier kernel of this call has added it to [`Counters::calls`].
     pub is_counted: u32,
+    /// What the call is. Only the host reads it.
+    pub header: [u32; HEADER_WORDS as usize],
 }
 
 /// The pieces of a tensor. Byte `b` of the piece at `position` is at
@@ -226,6 +242,18 @@ pub struct CopyParams {
     pub bytes: u64,
 }
 
+/// A copy that computes with floats on the way.
+#[derive(Clone, Copy, Debug, Default)]
+#[repr(C)]
+pub struct MapParams {
+    /// Its `bytes` are those of the floats.
+    pub regions: CopyParams,
+    /// The floats' type.
+    pub element: Element,
+    /// The reduction that keys are made for.
+    pub combine: Combine,
+}
+
 /// The fused sum, residual and norm. Tensors are named as in the plugin, and 0 if absent.
 #[derive(Clone, Copy, Debug, Default)]
 #[repr(C)]
@@ -250,9 +278,72 @@ pub struct NormParams {
     pub turns: [u32; SLOTS as usize],
     /// Whether the weight is fp32 beside 16-bit data.
     pub wide_weight: u32,
-    pub encoding: Encoding,
+    pub quant: QuantKind,
     /// One over the elements in a row.
     pub inverse_hidden: f32,
     pub epsilon: f32,
     pub weight_offset: f32,
+}
+
+/// Where the members' records start, by member index, after the [`GuardState`].
+pub const GUARD_RECORDS_AT: u32 = 16;
+/// The most outputs of a call, beside its token.
+pub const MOST_OUTPUTS: u32 = 3;
+
+/// The words of a channel on NCCL in its own GPU's memory.
+#[repr(C)]
+pub struct GuardState {
+    /// The calls begun so far.
+    pub calls: u64,
+    /// Not 0 from a call's first kernel to its last.
+    pub is_in_use: u32,
+    /// Not 0 once a kernel or the host has ended the channel.
+    pub has_failed: u32,
+}
+
+/// Its words in mapped host memory. After a failure they go on showing the call that failed.
+#[repr(C)]
+pub struct GuardStatus {
+    /// The header of the last call that was begun.
+    pub header: [u32; HEADER_WORDS as usize],
+    /// That call's number, from 1.
+    pub call: u64,
+    /// The low half of the number of the last call that ended well.
+    pub last_ended: u32,
+    /// From a kernel: 0 or a `FAULT_*`.
+    pub fault: u32,
+    /// From the host: [`HEALTHY`], [`FAILED`] or [`REVOKED`].
+    pub health: u32,
+}
+
+/// One output, and the word that fills it after a failure.
+#[derive(Clone, Copy, Debug, Default)]
+#[repr(C)]
+#[allow(missing_docs)]
+pub struct Output {
+    pub address: u64,
+    pub bytes: u64,
+    pub poison: u32,
+}
+
+/// The kernels before and after a call on NCCL.
+#[derive(Clone, Copy, Debug, Default)]
+#[repr(C)]
+pub struct GuardParams {
+    /// The [`GuardStatus`].
+    pub status: u64,
+    /// The [`GuardState`], and after it the records.
+    pub state: u64,
+    /// The call's token, or 0.
+    pub token: u64,
+    /// Those that the call lacks are empty.
+    pub outputs: [Output; MOST_OUTPUTS as usize],
+    /// What the call is. Only the host reads it.
+    pub header: [u32; HEADER_WORDS as usize],
+    /// A hash of `header`.
+    pub hash: [u32; 2],
+    /// The group's size.
+    pub members: u32,
+    /// This member's index.
+    pub index: u32,
 }

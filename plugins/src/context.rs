@@ -1,21 +1,26 @@
 //! Gives each execution context of a layer its own channel, the same one on every rank.
 //!
-//! TensorRT does not say which context a plugin object serves. But every rank makes its contexts in
-//! the same order, so that order numbers them.
+//! TensorRT tells contexts apart only by a pointer, which means nothing to another rank. But every
+//! rank makes its contexts in the same order, so that order numbers them.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
+use std::num::NonZeroUsize;
 use std::sync::{Arc, Mutex, MutexGuard};
 
 use mdtrt_comm::{ChannelKey, Error, Result, Stream, World, lock};
 
 use crate::Layer;
 
-/// The live contexts, by an id that rises in order of creation.
+/// The live plugins that serve a context, by an id that rises in order of creation.
 type Contexts = BTreeMap<u64, Context>;
 
 struct Context {
     layer: Arc<Layer>,
     world: World,
+    /// What the host calls the context, if it says.
+    handle: Option<NonZeroUsize>,
+    /// The id of the context's first plugin.
+    first_id: u64,
     /// Chosen when first needed, then kept.
     number: Option<u32>,
 }
@@ -29,11 +34,21 @@ fn live() -> MutexGuard<'static, Contexts> {
 pub(crate) struct Registration(u64);
 
 impl Registration {
-    pub(crate) fn new(layer: &Arc<Layer>, world: &World) -> Self {
+    /// Also gives the context's world. That is `world`, unless the context has plugins already: those
+    /// of another profile may come late, and on another thread.
+    pub(crate) fn new(
+        layer: &Arc<Layer>,
+        world: &World,
+        handle: Option<NonZeroUsize>,
+    ) -> (Self, World) {
         let mut contexts = live();
         let id = contexts.last_key_value().map_or(0, |(last, _)| last + 1);
-        contexts.insert(id, Context { layer: layer.clone(), world: world.clone(), number: None });
-        Self(id)
+        let known = handle.and_then(|_| contexts.values().rfind(|it| it.handle == handle));
+        let (first_id, world) = known.map_or((id, world), |it| (it.first_id, &it.world));
+        let (layer, world) = (layer.clone(), world.clone());
+        contexts
+            .insert(id, Context { layer, world: world.clone(), handle, first_id, number: None });
+        (Self(id), world)
     }
 
     pub(crate) fn channel_key(&self) -> Result<ChannelKey> {
@@ -83,7 +98,7 @@ pub fn connect(world: &World, rank: Option<u32>, stream: Stream) -> Result<()> {
 }
 
 fn channel_key(contexts: &mut Contexts, id: u64) -> Result<ChannelKey> {
-    let Context { layer, world, number } = &contexts[&id];
+    let Context { layer, world, number, .. } = &contexts[&id];
     let (world_size, group) = (layer.world_size(), layer.group());
     let rank = world.rank(world_size, layer.rank())?;
     if group.position(rank).is_none() {
@@ -102,10 +117,15 @@ fn channel_key(contexts: &mut Contexts, id: u64) -> Result<ChannelKey> {
 /// The contexts of a layer and world that have no number yet are due the free numbers in order of
 /// creation. So it does not matter which runs first, and a recreated context gets the old number.
 fn free_number(contexts: &Contexts, id: u64) -> u32 {
-    let Context { layer, world, .. } = &contexts[&id];
-    let is_sibling = |it: &Context| Arc::ptr_eq(&it.layer, layer) && it.world.is(world);
-    let taken: Vec<_> =
-        contexts.values().filter(|it| is_sibling(it)).filter_map(|it| it.number).collect();
-    let older = contexts.range(..id).filter(|(_, it)| is_sibling(it) && it.number.is_none());
-    (0..).filter(|number| !taken.contains(number)).nth(older.count()).expect("an endless range")
+    let Context { layer, world, first_id, .. } = &contexts[&id];
+    let twins = contexts.values().filter(|it| it.layer.is_twin_of(layer) && it.world.is(world));
+    let numbered: BTreeMap<_, _> =
+        twins.clone().filter_map(|it| Some((it.first_id, it.number?))).collect();
+    if let Some(&number) = numbered.get(first_id) {
+        return number;
+    }
+    let is_due_first = |other: &u64| other < first_id && !numbered.contains_key(other);
+    let older: BTreeSet<_> = twins.map(|it| it.first_id).filter(is_due_first).collect();
+    let is_free = |number: &u32| numbered.values().all(|taken| taken != number);
+    (0..).filter(is_free).nth(older.len()).expect("an endless range")
 }

@@ -1,68 +1,11 @@
-//! What each field means and takes. Parsing, saving and the manual's table follow from it.
+//! Describing a field, and parsing its value.
 
 use std::fmt;
 
-use mdtrt_comm::{Error, Group, ReduceOp, Result};
+use mdtrt_comm::{Error, Group, Result};
+use serde::Serialize;
 
 use crate::raw::{self, RawField, quoted};
-use crate::tensor::MAX_DIMS;
-
-const LAST_RANK: i32 = Group::MAX_RANKS as i32 - 1;
-
-pub(crate) static WORLD_SIZE: FieldSpec = FieldSpec::new(
-    "world_size",
-    "how many ranks the model was split over",
-    Kind::Integer(1, LAST_RANK + 1),
-    Absent::Refuse,
-);
-pub(crate) static GROUP: FieldSpec = FieldSpec::new(
-    "group",
-    "the ranks taking part, in the order of gathered pieces and of the sum; empty means all",
-    Kind::Ranks,
-    Absent::Derive("all, ascending", |_, fields| {
-        Value::Ranks((0..fields.count(&WORLD_SIZE)).collect())
-    }),
-);
-pub(crate) static RANK: FieldSpec = FieldSpec::new(
-    "rank",
-    "the rank in `group` whose shard this engine holds, or -1 if any rank may run it",
-    Kind::Integer(-1, LAST_RANK),
-    Absent::Use(Value::Integer(-1)),
-);
-pub(crate) static TAG: FieldSpec = FieldSpec::new(
-    "tag",
-    "tells apart layers of equal shape, so that a wrong order is caught; equal on all ranks",
-    Kind::Integer(0, i32::MAX),
-    Absent::Derive("the low 31 bits of the CRC-32 of the layer's name", |layer_name, _| {
-        Value::Integer(crc32fast::hash(layer_name.as_bytes()) as i32 & i32::MAX)
-    }),
-);
-pub(crate) static CHANNEL: FieldSpec = FieldSpec::new(
-    "channel",
-    "differs between engines that run at the same time on one group",
-    Kind::Integer(0, i32::MAX),
-    Absent::Use(Value::Integer(0)),
-);
-pub(crate) static REDUCE_OP: FieldSpec = FieldSpec::new(
-    "reduce_op",
-    "how values combine; `avg` takes floats only",
-    Kind::Choice(|| ReduceOp::ALL.map(ReduceOp::name).into()),
-    Absent::Refuse,
-);
-pub(crate) static ROOT: FieldSpec = FieldSpec::new(
-    "root",
-    "a rank in `group`, not a position",
-    Kind::Integer(0, LAST_RANK),
-    Absent::Derive("the first of `group`", |_, fields| {
-        Value::Integer(fields.ranks(&GROUP)[0] as i32)
-    }),
-);
-pub(crate) static AXIS: FieldSpec = FieldSpec::new(
-    "axis",
-    "the axis that is split or joined; negative counts from the end",
-    Kind::Integer(-(MAX_DIMS as i32), MAX_DIMS as i32 - 1),
-    Absent::Use(Value::Integer(0)),
-);
 
 /// The description of one field.
 #[derive(Debug)]
@@ -75,6 +18,9 @@ pub struct FieldSpec {
     pub meaning: &'static str,
     kind: Kind,
     absent: Absent,
+    /// Whether all members must have one value.
+    pub(crate) is_shared: bool,
+    is_saved_at_default: bool,
 }
 
 /// The values that a field takes.
@@ -109,7 +55,33 @@ impl FieldSpec {
             Kind::Float | Kind::NonNegativeFloat => raw::FLOAT32,
             Kind::Choice(_) => raw::CHAR,
         };
-        Self { name, type_code, meaning, kind, absent }
+        Self { name, type_code, meaning, kind, absent, is_shared: true, is_saved_at_default: true }
+    }
+
+    pub(crate) const fn not_shared(mut self) -> Self {
+        self.is_shared = false;
+        self
+    }
+
+    /// For a field that is newer than its operation. A layer that does not use it keeps its saved
+    /// bytes, which older libraries can then still read.
+    pub(crate) const fn saved_if_set(mut self) -> Self {
+        self.is_saved_at_default = false;
+        self
+    }
+
+    pub(crate) fn type_name(&self) -> &'static str {
+        match self.kind {
+            Kind::Integer(..) => "int",
+            Kind::Float | Kind::NonNegativeFloat => "float",
+            Kind::Ranks => "ints",
+            Kind::Choice(_) => "str",
+        }
+    }
+
+    /// The default, if it follows from nothing else.
+    pub(crate) fn fixed_default(&self) -> Option<&Value> {
+        if let Absent::Use(value) = &self.absent { Some(value) } else { None }
     }
 
     /// The values that the field takes, in words.
@@ -175,7 +147,8 @@ impl FieldSpec {
 }
 
 /// A field's checked value.
-#[derive(Clone, Debug, PartialEq)]
+#[derive(Clone, Debug, PartialEq, Serialize)]
+#[serde(untagged)]
 pub enum Value {
     /// An integer.
     Integer(i32),
@@ -254,6 +227,17 @@ impl Fields {
         self.0.iter().map(|(spec, value)| (*spec, value))
     }
 
+    /// Those that a state holds.
+    pub(crate) fn saved(&self) -> impl Iterator<Item = (&'static FieldSpec, &Value)> {
+        self.iter()
+            .filter(|(spec, value)| spec.is_saved_at_default || spec.fixed_default() != Some(value))
+    }
+
+    /// Whether the operation has this flag, and it is 1.
+    pub(crate) fn is_set(&self, spec: &FieldSpec) -> bool {
+        self.get(spec) == Some(&Value::Integer(1))
+    }
+
     pub(crate) fn get(&self, spec: &FieldSpec) -> Option<&Value> {
         self.iter().find(|(other, _)| other.name == spec.name).map(|(_, value)| value)
     }
@@ -287,10 +271,6 @@ impl Fields {
     ) -> T {
         let is_chosen = |option: &T| self.get(spec) == Some(&Value::Choice(name(*option)));
         options.iter().copied().find(is_chosen).unwrap_or_else(|| undeclared(spec))
-    }
-
-    pub(crate) fn reduce_op(&self) -> ReduceOp {
-        self.choice(&REDUCE_OP, &ReduceOp::ALL, ReduceOp::name)
     }
 }
 

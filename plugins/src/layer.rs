@@ -2,12 +2,13 @@
 
 use std::fmt;
 
-use mdtrt_comm::{Error, Group, Result};
+use mdtrt_comm::{CallId, Error, Group, Result};
 
-use crate::field::{CHANNEL, Fields, GROUP, RANK, ROOT, TAG, Value, WORLD_SIZE};
-use crate::operations::{Operation, Signature};
+use crate::field::{Fields, Value};
+use crate::fields::{CHANNEL, GROUP, MODEL, RANK, ROOT, TAG, WORLD_SIZE};
 use crate::raw::{self, RawField, quoted};
-use crate::{STATE_FIELD, operation, state};
+use crate::signature::Signature;
+use crate::{Operation, STATE_FIELD, operation, state};
 
 const MAX_NAME_BYTES: usize = 4096;
 
@@ -19,8 +20,9 @@ pub struct Layer {
     fields: Fields,
     group: Group,
     state: Vec<u8>,
-    pub(crate) tag: u32,
-    pub(crate) signature: Box<dyn Signature>,
+    is_restored: bool,
+    pub(crate) id: CallId,
+    pub(crate) signature: Signature,
 }
 
 impl Layer {
@@ -47,7 +49,7 @@ impl Layer {
         let saved = state::decode(state)?;
         let layer = operation(saved.operation)
             .and_then(|op| Self::from_fields(op, saved.layer_name, &saved.fields));
-        layer.map_err(|error| {
+        layer.map(|layer| Self { is_restored: true, ..layer }).map_err(|error| {
             let name = quoted(saved.layer_name.as_bytes());
             error.within(format_args!(
                 "the saved state of {name} may come from a newer mdtrt; use that one, or rebuild \
@@ -80,8 +82,9 @@ impl Layer {
             name: name.into(),
             group: checked_group(&fields)?,
             state: state::encode(operation.name(), name, &fields),
-            tag: fields.count(&TAG),
-            signature: (operation.signature)(&fields),
+            is_restored: false,
+            id: CallId { tag: fields.count(&TAG), model: fields.count(&MODEL) },
+            signature: Signature::new(operation, &fields),
             fields,
         })
     }
@@ -108,13 +111,18 @@ impl Layer {
 
     /// The fields on which all members must agree.
     pub fn shared_fields(&self) -> impl Iterator<Item = (&'static str, &Value)> {
-        self.fields().filter(|(name, _)| *name != RANK.name)
+        self.fields
+            .iter()
+            .filter(|(spec, _)| spec.is_shared)
+            .map(|(spec, value)| (spec.name, value))
     }
 
-    /// The operation and every field, on one line.
+    /// The operation and its saved fields, on one line.
     pub fn summary(&self) -> String {
         let start = self.operation.name().to_owned();
-        self.fields().fold(start, |line, (name, value)| format!("{line} {name}={value}"))
+        self.fields
+            .saved()
+            .fold(start, |line, (spec, value)| format!("{line} {}={value}", spec.name))
     }
 
     /// How many ranks the model was split over.
@@ -134,6 +142,16 @@ impl Layer {
 
     pub(crate) fn channel(&self) -> u32 {
         self.fields.count(&CHANNEL)
+    }
+
+    /// Whether both stand for one layer of one plan. TensorRT restores a layer for each profile, and
+    /// again each time that the plan is deserialised.
+    pub(crate) fn is_twin_of(&self, other: &Self) -> bool {
+        std::ptr::eq(self, other)
+            || (self.is_restored
+                && other.is_restored
+                && self.id == other.id
+                && self.state == other.state)
     }
 
     /// What an engine saves.

@@ -2,7 +2,7 @@
 
 use mdtrt_comm::{Error, Result};
 
-use crate::field::{GROUP, REDUCE_OP, WORLD_SIZE};
+use crate::fields::{GROUP, REDUCE_OP, WORLD_SIZE};
 use crate::raw::{CHAR, INT32};
 use crate::{Operation, Phase, Plugin, RawField, STATE_FIELD};
 

@@ -7,12 +7,15 @@
 
 mod context;
 mod field;
+mod fields;
 mod layer;
 pub mod legacy;
 mod operations;
 mod plugin;
 mod raw;
 mod scan;
+mod schema;
+mod signature;
 mod state;
 mod tensor;
 
@@ -23,7 +26,9 @@ pub use operations::{Operation, operation, operations};
 pub use plugin::{Phase, Plugin};
 pub use raw::{CHAR, FLOAT32, INT32, RawField, field_width};
 pub use scan::{Scan, scan};
-pub use tensor::{DimRule, Shape, Tensor, TensorDesc};
+pub use schema::schema;
+pub use signature::MAX_TENSORS;
+pub use tensor::{DimRule, Tensor, TensorDesc};
 
 /// The plugins' namespace in TensorRT, and their domain in ONNX.
 pub const NAMESPACE: &str = "mdtrt";

@@ -1,14 +1,15 @@
 //! The object behind TensorRT's `IPluginV3` and the C API's `mdtrt_plugin`.
 
-use std::sync::Arc;
+use std::num::NonZeroUsize;
+use std::sync::{Arc, Once};
 
 use arrayvec::ArrayVec;
-use mdtrt_comm::{Buffer, Channel, DataType, Error, Result, Stream, World};
+use mdtrt_comm::{Buffer, Call, CallLayout, Channel, DataType, Error, Operand, Result, Shape};
+use mdtrt_comm::{Stream, World};
 
 use crate::context::Registration;
-use crate::operations::PerTensor;
-use crate::tensor::{MAX_DIMS, Operand};
-use crate::{DimRule, Layer, Operation, RawField, Shape, Tensor, TensorDesc};
+use crate::signature::{MAX_TENSORS, PerTensor, wrong_count};
+use crate::{DimRule, Layer, Operation, RawField, Tensor, TensorDesc};
 
 /// Who made a plugin. Its clones and contexts keep its phase.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -27,7 +28,15 @@ pub struct Plugin {
     registration: Option<Registration>,
     channel: Option<Channel>,
     /// The last inputs and outputs that passed their checks. Most calls repeat them.
-    prepared: Option<[PerTensor<TensorDesc>; 2]>,
+    prepared: Prepared,
+}
+
+#[derive(Default)]
+struct Prepared {
+    layout: Option<CallLayout>,
+    input_count: usize,
+    /// The inputs, and then the outputs.
+    tensors: ArrayVec<TensorDesc, { 2 * MAX_TENSORS }>,
 }
 
 impl Plugin {
@@ -43,7 +52,14 @@ impl Plugin {
     }
 
     fn new(layer: Arc<Layer>, phase: Phase, world: World) -> Self {
-        Self { layer, phase, world, registration: None, channel: None, prepared: None }
+        Self {
+            layer,
+            phase,
+            world,
+            registration: None,
+            channel: None,
+            prepared: Prepared::default(),
+        }
     }
 
     /// `IPluginV3::clone`: the same layer, serving no context.
@@ -52,13 +68,26 @@ impl Plugin {
         Self::new(self.layer.clone(), self.phase, self.world.clone())
     }
 
-    /// `attachToContext`: the layer for a new context in the thread's current world.
+    /// The layer for a new context in the thread's current world.
     #[must_use]
     pub fn attach(&self) -> Self {
+        self.attach_to(None)
+    }
+
+    /// `attachToContext`: the same, unless other plugins have been given this `context`.
+    #[must_use]
+    pub fn attach_to(&self, context: Option<NonZeroUsize>) -> Self {
         let world = World::current();
-        let registration =
-            (self.phase == Phase::Runtime).then(|| Registration::new(&self.layer, &world));
-        Self { world, registration, ..self.duplicate() }
+        if self.phase == Phase::Build {
+            return Self { world, ..self.duplicate() };
+        }
+        let (registration, world) = Registration::new(&self.layer, &world, context);
+        Self { world, registration: Some(registration), ..self.duplicate() }
+    }
+
+    /// The operation with its fields.
+    pub fn layer(&self) -> &Layer {
+        &self.layer
     }
 
     /// The layer's operation.
@@ -71,33 +100,29 @@ impl Plugin {
         self.layer.state()
     }
 
-    /// The operation and every field, on one line.
+    /// The operation and its saved fields, on one line.
     pub fn summary(&self) -> String {
         self.layer.summary()
     }
 
     /// How many outputs the layer has.
     pub fn output_count(&self) -> usize {
-        self.layer.signature.output_names().len()
+        self.layer.signature.outputs().len()
     }
 
     /// Checks the inputs' types, and gives the outputs'.
     pub fn output_types(&self, inputs: &[DataType]) -> Result<Vec<DataType>> {
-        self.named(self.check_input_count(inputs.len()))?;
         Ok(self.named(self.layer.signature.output_types(inputs))?.to_vec())
     }
 
     /// Checks what is known of the inputs' shapes, and gives the rules for each output's.
     pub fn output_dims(&self, inputs: &[Shape]) -> Result<Vec<Vec<DimRule>>> {
-        self.named(self.check_input_count(inputs.len()))?;
-        let (signature, shapes) = (&self.layer.signature, PerTensor::from_iter(inputs));
-        self.named(signature.check_shapes(&shapes))?;
-        Ok((0..self.output_count()).map(|n| signature.output_dims(n, &shapes).to_vec()).collect())
+        self.named(self.layer.signature.output_dims(inputs))
     }
 
     /// Checks all that is known of the inputs, and describes the outputs.
     pub fn describe_outputs(&self, inputs: &[TensorDesc]) -> Result<Vec<TensorDesc>> {
-        Ok(self.named(self.describe(inputs.iter()))?.to_vec())
+        Ok(self.named(self.layer.signature.describe(inputs.iter()))?.1.to_vec())
     }
 
     /// Queues the collective. The first call waits until the group has met.
@@ -115,19 +140,24 @@ impl Plugin {
         inputs: impl ExactSizeIterator<Item = &'a TensorDesc> + Clone,
         outputs: impl ExactSizeIterator<Item = &'a TensorDesc> + Clone,
     ) -> Result<[&[TensorDesc]; 2]> {
-        self.named(self.check_tensors(inputs.clone(), outputs.clone()))?;
-        let [read, written] = self.prepared.get_or_insert_default();
-        read.clear();
-        read.extend(inputs.copied());
-        written.clear();
-        written.extend(outputs.copied());
-        Ok([read, written])
+        let layout = self.named(self.lay_out(inputs.clone(), outputs.clone()))?;
+        let Prepared { input_count, tensors, .. } = &mut self.prepared;
+        *input_count = inputs.len();
+        tensors.clear();
+        tensors.extend(inputs.chain(outputs).copied());
+        self.prepared.layout = Some(layout);
+        Ok(self.prepared.sides())
     }
 
     /// The inputs and the outputs that last passed [`Self::prepare`].
     #[inline]
     pub fn prepared(&self) -> Option<[&[TensorDesc]; 2]> {
-        self.prepared.as_ref().map(|[inputs, outputs]| [&inputs[..], outputs])
+        self.layout().map(|_| self.prepared.sides())
+    }
+
+    /// The call that those make.
+    pub fn layout(&self) -> Option<&CallLayout> {
+        self.prepared.layout.as_ref()
     }
 
     /// [`Self::enqueue`] for the prepared tensors. Panics unless each has a buffer.
@@ -137,62 +167,49 @@ impl Plugin {
         outputs: &[Buffer],
         stream: Stream,
     ) -> Result<()> {
-        let result = self.run(inputs, outputs, stream);
-        self.named(result)
-    }
-
-    fn run(&mut self, inputs: &[Buffer], outputs: &[Buffer], stream: Stream) -> Result<()> {
         let Self { layer, phase, world, registration, channel, prepared } = self;
-        let [read, written] = prepared.as_ref().expect("prepared tensors");
-        let (inputs, outputs) = (&operands(read, inputs), &operands(written, outputs));
+        let named = |error: Error| error.within(layer.title());
+        let layout = prepared.layout.as_ref().expect("prepared tensors");
+        let inputs = &inputs[..prepared.input_count - usize::from(layer.signature.has_after)];
+        let call = Call::new(layout, layer.id, inputs, outputs).map_err(named)?;
+        let poison = || {
+            let mut all = outputs.iter().zip(prepared.sides()[1]);
+            all.try_for_each(|(&buffer, desc)| world.poison(buffer, desc.dtype, stream))
+        };
         if *phase == Phase::Build {
-            return poison(world, outputs, stream);
+            warn_of_running_in_a_builder();
+            return poison().map_err(named);
         }
         let channel = match channel {
             Some(channel) if !channel.is_stale() => channel,
             _ => {
                 *channel = None;
                 let registration =
-                    registration.get_or_insert_with(|| Registration::new(layer, world));
+                    registration.get_or_insert_with(|| Registration::new(layer, world, None).0);
                 let met = registration.channel_key().and_then(|key| world.channel(&key, stream));
                 // Some hosts drop our status. If poisoning fails too, the first error says more.
-                channel.insert(met.inspect_err(|_| drop(poison(world, outputs, stream)))?)
+                channel.insert(met.inspect_err(|_| drop(poison())).map_err(named)?)
             }
         };
-        let call = layer.signature.call(layer.group(), layer.tag, inputs, outputs);
-        match layer.signature.gemm(inputs) {
-            Some(gemm) => channel.run_gemm(&gemm, &call, stream),
-            None => channel.run(&call, stream),
-        }
+        channel.run(&call, stream).map_err(named)
     }
 
-    fn describe<'a>(
-        &self,
-        inputs: impl ExactSizeIterator<Item = &'a TensorDesc>,
-    ) -> Result<PerTensor<TensorDesc>> {
-        self.check_input_count(inputs.len())?;
-        let signature = &self.layer.signature;
-        let (types, shapes): (PerTensor<_>, PerTensor<_>) =
-            inputs.map(|desc| (desc.dtype, &desc.shape)).unzip();
-        let output_types = signature.output_types(&types)?;
-        signature.check_shapes(&shapes)?;
-        let mut outputs = PerTensor::new();
-        for (output, &dtype) in output_types.iter().enumerate() {
-            let rules = signature.output_dims(output, &shapes);
-            let dims: ArrayVec<_, MAX_DIMS> = rules.iter().map(|it| it.apply(&shapes)).collect();
-            outputs.push(TensorDesc { dtype, shape: Shape::new(&dims)? });
-        }
-        Ok(outputs)
+    /// The world that it runs in, unless it is a builder's.
+    pub fn world(&self) -> Option<&World> {
+        (self.phase == Phase::Runtime).then_some(&self.world)
     }
 
-    fn check_tensors<'a>(
+    fn lay_out<'a>(
         &self,
-        mut inputs: impl ExactSizeIterator<Item = &'a TensorDesc> + Clone,
+        inputs: impl ExactSizeIterator<Item = &'a TensorDesc> + Clone,
         outputs: impl ExactSizeIterator<Item = &'a TensorDesc>,
-    ) -> Result<()> {
-        let expected = self.describe(inputs.clone())?;
-        let names = self.layer.signature.output_names();
-        check_count("outputs", outputs.len(), names)?;
+    ) -> Result<CallLayout> {
+        let signature = &self.layer.signature;
+        let (desc, expected) = signature.describe(inputs.clone())?;
+        let names = signature.outputs().map(Operand::name);
+        if outputs.len() != expected.len() {
+            return Err(wrong_count("outputs", outputs.len(), &Vec::from_iter(names)));
+        }
         for ((given, expected), name) in outputs.zip(&expected).zip(names) {
             if given != expected {
                 return Err(Error::invalid(format!(
@@ -200,11 +217,8 @@ impl Plugin {
                 )));
             }
         }
-        inputs.try_for_each(|input| input.bytes().map(drop))
-    }
-
-    fn check_input_count(&self, count: usize) -> Result<()> {
-        check_count("inputs", count, self.layer.signature.input_names(count))
+        inputs.clone().try_for_each(|input| input.bytes().map(drop))?;
+        CallLayout::new(&desc, self.layer.group())
     }
 
     fn named<T>(&self, result: Result<T>) -> Result<T> {
@@ -212,22 +226,21 @@ impl Plugin {
     }
 }
 
-fn check_count(side: &str, count: usize, names: &[&str]) -> Result<()> {
-    if count == names.len() {
-        return Ok(());
+impl Prepared {
+    #[inline]
+    fn sides(&self) -> [&[TensorDesc]; 2] {
+        self.tensors.split_at(self.input_count).into()
     }
-    let (wanted, names) = (names.len(), names.join(", "));
-    Err(Error::invalid(format!(
-        "the number of {side} is {count}; with these fields, give it {wanted}: {names}"
-    )))
 }
 
-#[inline(always)]
-fn operands<'a>(descs: &'a [TensorDesc], buffers: &[Buffer<'a>]) -> PerTensor<Operand<'a>> {
-    assert_eq!(descs.len(), buffers.len(), "a buffer for each prepared tensor");
-    descs.iter().zip(buffers).map(|(desc, &data)| Operand { desc, data }).collect()
-}
-
-fn poison(world: &World, outputs: &[Operand], stream: Stream) -> Result<()> {
-    outputs.iter().try_for_each(|output| world.poison(output.data, output.desc.dtype, stream))
+#[cold]
+fn warn_of_running_in_a_builder() {
+    static ONCE: Once = Once::new();
+    ONCE.call_once(|| {
+        log::warn!(
+            "a builder ran one of mdtrt's plugins, which there gives NaN and talks to no other rank. \
+             That is harmless while it times tactics. But to run an engine, serialise it and \
+             deserialise it with a runtime, and calibrate INT8 on the unsplit model"
+        );
+    });
 }

@@ -31,7 +31,7 @@ pub(crate) struct Saved<'a> {
 
 pub(crate) fn encode(operation: &str, layer_name: &str, fields: &Fields) -> Vec<u8> {
     let mut content = [counted(operation.as_bytes()), counted(layer_name.as_bytes())].concat();
-    for (spec, value) in fields.iter() {
+    for (spec, value) in fields.saved() {
         content.extend(counted(spec.name.as_bytes()));
         content.extend(spec.type_code.to_le_bytes());
         content.extend(counted(&value.to_bytes()));

@@ -2,87 +2,8 @@
 
 use std::fmt;
 
-use mdtrt_comm::{Buffer, DataType, Error, Result};
-
-pub(crate) const MAX_DIMS: usize = 8;
-
-/// So that the bytes of the widest type fit in an `i64`.
-const MAX_ELEMENTS: i64 = i64::MAX / 8;
-
-/// A tensor's dimensions, each -1 while it is not known. No product of them overflows.
-#[derive(Clone, Copy, Eq)]
-pub struct Shape {
-    dims: [i64; MAX_DIMS],
-    len: usize,
-    /// -1 while a dimension is not known.
-    elements: i64,
-}
-
-impl Shape {
-    /// Checks `dims`. None at all make a scalar.
-    #[inline(always)]
-    pub fn new(dims: &[i64]) -> Result<Self> {
-        let (mut least, mut elements, mut largest_product) = (0, 1_i64, 1_i64);
-        for &dim in dims {
-            least = least.min(dim);
-            elements = elements.wrapping_mul(dim);
-            largest_product = largest_product.saturating_mul(dim.max(1));
-        }
-        if dims.len() > MAX_DIMS || least < -1 || largest_product > MAX_ELEMENTS {
-            return Err(Self::refusal(dims));
-        }
-        Ok(Self {
-            dims: std::array::from_fn(|axis| dims.get(axis).copied().unwrap_or(0)),
-            len: dims.len(),
-            elements: if least < 0 { -1 } else { elements },
-        })
-    }
-
-    /// Apart, so that `new` is small enough to inline: every call describes all its tensors.
-    #[cold]
-    fn refusal(dims: &[i64]) -> Error {
-        let len = dims.len();
-        Error::invalid(if len > MAX_DIMS {
-            format!("a tensor has {len} dimensions; reshape it to {MAX_DIMS} or fewer")
-        } else if dims.iter().any(|&dim| dim < -1) {
-            format!(
-                "shape {dims:?} has a negative dimension; use 0 or more, or -1 for one not yet known"
-            )
-        } else {
-            format!("shape {dims:?} is too large; keep a tensor below 2^60 elements")
-        })
-    }
-
-    /// The dimensions.
-    #[inline]
-    pub fn dims(&self) -> &[i64] {
-        &self.dims[..self.len]
-    }
-
-    /// Whether these are its dimensions. For so few, a loop beats the `memcmp` that `==` calls.
-    #[inline]
-    pub fn has_dims(&self, dims: &[i64]) -> bool {
-        dims.len() == self.len && dims.iter().zip(&self.dims).all(|(a, b)| a == b)
-    }
-}
-
-impl PartialEq for Shape {
-    #[inline]
-    fn eq(&self, other: &Self) -> bool {
-        self.has_dims(other.dims())
-    }
-}
-
-impl fmt::Debug for Shape {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        self.dims().fmt(f)
-    }
-}
-
-/// The elements in known `dims` of a [`Shape`].
-pub(crate) fn elements(dims: &[i64]) -> usize {
-    dims.iter().product::<i64>() as usize
-}
+use mdtrt_comm::{Buffer, DataType, Error, Result, Shape};
+use serde::Serialize;
 
 /// Whether two dimensions are equal, or may turn out so.
 pub(crate) fn may_equal(a: i64, b: i64) -> bool {
@@ -109,8 +30,7 @@ impl TensorDesc {
     /// The bytes that the tensor takes. Fails while a dimension is not known.
     #[inline]
     pub fn bytes(&self) -> Result<usize> {
-        let elements = usize::try_from(self.shape.elements).map_err(|_| unknown(self.shape))?;
-        Ok(self.dtype.bytes(elements))
+        Ok(self.dtype.bytes(self.shape.elements()?))
     }
 }
 
@@ -125,13 +45,6 @@ fn unsupported(type_code: i32) -> Error {
     };
     Error::invalid(format!(
         "type {name} is not supported; cast the tensor to fp32, fp16, bf16, int8, int32 or int64"
-    ))
-}
-
-#[cold]
-fn unknown(shape: Shape) -> Error {
-    Error::invalid(format!(
-        "shape {shape:?} is not fully known; set every dimension before running"
     ))
 }
 
@@ -150,26 +63,27 @@ pub struct Tensor<'a> {
     pub data: Buffer<'a>,
 }
 
-/// A [`Tensor`] whose description has been checked, and is not copied for each call.
-#[derive(Clone, Copy)]
-pub(crate) struct Operand<'a> {
-    pub desc: &'a TensorDesc,
-    pub data: Buffer<'a>,
-}
-
-/// An output's dimension, as `inputs[input].dims[axis] * times / over`.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+/// An output's dimension, as `inputs[input].dims[axis] * times / over`, or with no input `times`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
 #[allow(missing_docs)]
 pub struct DimRule {
-    pub input: usize,
+    pub input: Option<usize>,
     pub axis: usize,
     pub times: i64,
     pub over: i64,
 }
 
 impl DimRule {
+    pub(crate) fn copy(input: usize, axis: usize) -> Self {
+        Self { input: Some(input), axis, times: 1, over: 1 }
+    }
+
+    pub(crate) fn constant(length: i64) -> Self {
+        Self { input: None, axis: 0, times: length, over: 1 }
+    }
+
     pub(crate) fn apply(self, inputs: &[&Shape]) -> i64 {
-        match inputs[self.input].dims()[self.axis] {
+        match self.input.map_or(1, |input| inputs[input].dims()[self.axis]) {
             -1 => -1,
             dim if self.times == self.over => dim,
             // What overflows stays too large for `Shape::new`, since only one factor exceeds 1.

@@ -54,11 +54,14 @@ _TENSORS = (POINTER(Tensor), c_int32)
 _SIGNATURES: dict[str, tuple[Any, ...]] = {  # The result, then the arguments.
     "last_error": (c_char_p,),
     "check": (_Status,),
+    "continue_after_errors": (None, c_int32),
+    "schema": (c_char_p,),
     "register": (_Status,),
     "world_create": (_Status, POINTER(WorldConfig), POINTER(c_void_p)),
     "world_set_current": (_Status, c_void_p),
     "world_set_default": (_Status, c_void_p),
     "world_rebind": (_Status, c_void_p, POINTER(WorldConfig)),
+    "world_abort": (_Status, c_void_p, c_char_p),
     "world_connect": (_Status, c_void_p, c_int32, c_void_p),
     "world_transport": (c_char_p, c_void_p),
     "world_destroy": (None, c_void_p),
@@ -67,6 +70,8 @@ _SIGNATURES: dict[str, tuple[Any, ...]] = {  # The result, then the arguments.
     "plugin_create": (_Status, c_char_p, c_char_p, POINTER(Field), c_int32, POINTER(c_void_p)),
     "plugin_attach": (_Status, c_void_p, POINTER(c_void_p)),
     "plugin_state": (_Status, c_void_p, POINTER(c_void_p), POINTER(c_size_t)),
+    "plugin_fields": (_Status, c_void_p, POINTER(c_char_p)),
+    "plugin_output_dims": (_Status, c_void_p, *_TENSORS, POINTER(c_char_p)),
     "plugin_output_count": (_Status, c_void_p, POINTER(c_int32)),
     "plugin_describe_outputs": (_Status, c_void_p, *_TENSORS, *_TENSORS),
     "plugin_enqueue": (_Status, c_void_p, *_TENSORS, *_TENSORS, c_void_p),
@@ -96,7 +101,7 @@ def _raise_on_failure(status: _Status, *_: object) -> None:
 
 
 def check() -> None:
-    """Raises if a group has failed. Call it after synchronising, before trusting the results."""
+    """Raises if a group has failed or an engine's call was refused. Synchronise first."""
     library().mdtrt_check()
 
 

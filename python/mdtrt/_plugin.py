@@ -4,6 +4,7 @@ import copy
 import ctypes
 import dataclasses
 import functools
+import json
 import numbers
 import threading
 from collections.abc import Iterable, Mapping, Sequence
@@ -37,6 +38,16 @@ class Tensor:
     shape: tuple[int, ...]
     address: int = 0
     owner: object = dataclasses.field(default=None, repr=False, compare=False)
+
+
+@dataclasses.dataclass(frozen=True)
+class DimRule:
+    """An output's length: `shapes[input][axis] * times // over`, or with no input `times`."""
+
+    input: int | None
+    axis: int
+    times: int
+    over: int
 
 
 class Plugin:
@@ -87,6 +98,22 @@ class Plugin:
         data, size = ctypes.c_void_p(), ctypes.c_size_t()
         self._call(_capi.library().mdtrt_plugin_state, data, size)
         return ctypes.string_at(data, size.value)
+
+    @property
+    def fields(self) -> dict[str, FieldValue]:
+        """Every field's value, with defaults filled in."""
+        return dict(self._json(_capi.library().mdtrt_plugin_fields))
+
+    def output_dims(self, shapes: Sequence[Sequence[int]]) -> list[list[DimRule]]:
+        """How the outputs' shapes follow from the inputs', in which -1 is any length."""
+        inputs = _tensors([Tensor("fp32", tuple(shape)) for shape in shapes])
+        outputs = self._json(_capi.library().mdtrt_plugin_output_dims, inputs, len(inputs))
+        return [[DimRule(**rule) for rule in output] for output in outputs]
+
+    def _json(self, function: Any, *arguments: object) -> Any:
+        text = ctypes.c_char_p()
+        self._call(function, *arguments, text)
+        return json.loads(text.value or b"")
 
     @property
     def output_count(self) -> int:

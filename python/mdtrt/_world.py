@@ -81,6 +81,10 @@ class World:
         config = _config(self._memory, rank, size, threads, members, rendezvous, secret)
         _capi.library().mdtrt_world_rebind(self._handle, config)
 
+    def abort(self, reason: str) -> None:
+        """Fails every group with `reason`, and ends their waits. Any thread may call this."""
+        _capi.library().mdtrt_world_abort(self._handle, _capi.text("reason", reason))
+
     def connect(self, *, rank: int | None = None, stream: int = 0) -> None:
         """Meets the other ranks now, for every context or those of one logical `rank`."""
         chosen = -1 if rank is None else _count("rank", rank)

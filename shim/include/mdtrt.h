@@ -31,14 +31,30 @@ enum {
  * or "". Valid until the thread's next failure. */
 const char* mdtrt_last_error(void);
 
-/* Fails if a group of any live world has failed. Graph replays report no errors, so call this after
- * synchronising the stream and before trusting the results. */
+/* Fails if a group of any live world has failed, or if one of its plugins has refused a call from
+ * TensorRT, until that world is rebound. A graph replay has no status, and after a failure its
+ * outputs are NaN: call this, once the stream is synchronised, to learn the cause. */
 mdtrt_status mdtrt_check(void);
+
+/* For a host that drops TensorRT's status. A plugin that fails stops its engine, whose outputs then
+ * keep what they held. While `enabled` is not 0, in the whole process, such a plugin instead fails
+ * its world's groups, fills its outputs with NaN and reports success, so that the NaN reaches the
+ * engine's outputs. */
+void mdtrt_continue_after_errors(int32_t enabled);
 
 /* ---- The library ---- */
 
 /* The library's version, such as "0.1.0". */
 const char* mdtrt_version(void);
+
+/* Every operation, as a static JSON list of objects with these keys:
+ *   name
+ *   fields   each with name, type ("int", "float", "str" or "ints"), required, and default, which is
+ *            null if there is none or it follows from other fields or the layer's name
+ *   inputs   in order, each with name, optional, and flag: null, or the field that says it is given
+ *   outputs  their names, in order
+ * The tensors are all that the operation may have, without `after` and the token. */
+const char* mdtrt_schema(void);
 
 /* Registers the plugins with every TensorRT in the process. Loading the library already does so;
  * call this if TensorRT arrived later. Calling it again is harmless. Fails if there is none. */
@@ -91,6 +107,10 @@ mdtrt_status mdtrt_world_set_default(mdtrt_world* world);
 /* Points `world`, and so all its contexts, at other ranks, and forgets its failures. Synchronise
  * first: queued calls fail, and so do graphs captured earlier. `memory` must not change. */
 mdtrt_status mdtrt_world_rebind(mdtrt_world* world, const mdtrt_world_config* config);
+
+/* Fails every group of `world` (NULL: the launcher's) with `reason`, until it is rebound. Calls and
+ * meetings that are waiting end, on other threads too, and the other ranks hear the reason. */
+mdtrt_status mdtrt_world_abort(mdtrt_world* world, const char* reason);
 
 /* Meets the other ranks now, not at the first run, for each context of `world` (NULL: the
  * launcher's) that runs as logical rank `rank` (-1: any). `stream` chooses the GPU. */
@@ -162,7 +182,8 @@ typedef struct mdtrt_tensor {
 
 /* Makes the plugin `operation` (such as "AllReduce") in this thread's current world, from its
  * fields or from the one MDTRT_FIELD_BYTES field "state" that an engine saves. Does not
- * communicate. */
+ * communicate. Plugins that are made from one state are contexts of one layer, as when a plan is
+ * deserialised twice, so each gets a channel of its own. */
 mdtrt_status mdtrt_plugin_create(const char* operation, const char* layer_name,
                                  const mdtrt_field* fields, int32_t field_count,
                                  mdtrt_plugin** plugin);
@@ -173,6 +194,16 @@ mdtrt_status mdtrt_plugin_attach(const mdtrt_plugin* plugin, mdtrt_plugin** atta
 
 /* The state that an engine would save. It lives as long as the plugin. */
 mdtrt_status mdtrt_plugin_state(const mdtrt_plugin* plugin, const void** data, size_t* size);
+
+/* Every field's value, with defaults filled in, as a JSON object. The text is valid until this
+ * thread's next call of a function that gives a plugin's JSON. */
+mdtrt_status mdtrt_plugin_fields(const mdtrt_plugin* plugin, const char** json);
+
+/* For each output, a JSON list with a rule for each dimension: an object whose keys give it as
+ * inputs[input].dims[axis] * times / over, or as `times` if `input` is null. Uses only the inputs'
+ * dimensions, in which -1 stands for a length that is not known. The text is valid as above. */
+mdtrt_status mdtrt_plugin_output_dims(const mdtrt_plugin* plugin, const mdtrt_tensor* inputs,
+                                      int32_t input_count, const char** json);
 
 /* How many outputs the plugin has. */
 mdtrt_status mdtrt_plugin_output_count(const mdtrt_plugin* plugin, int32_t* count);

@@ -4,10 +4,13 @@ mod directory;
 mod plugin;
 mod world;
 
-use std::ffi::c_char;
+use std::ffi::{CString, c_char};
+use std::sync::OnceLock;
+use std::sync::atomic::Ordering;
 
 use mdtrt_comm::{ErrorKind, Result};
 
+use crate::layer::CONTINUES_AFTER_ERRORS;
 use crate::{guard, raw, tensorrt};
 
 type Status = i32;
@@ -46,6 +49,18 @@ extern "C" fn mdtrt_last_error() -> *const c_char {
 #[unsafe(no_mangle)]
 extern "C" fn mdtrt_check() -> Status {
     status(mdtrt_comm::check)
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn mdtrt_continue_after_errors(enabled: i32) {
+    CONTINUES_AFTER_ERRORS.store(enabled != 0, Ordering::Relaxed);
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn mdtrt_schema() -> *const c_char {
+    static JSON: OnceLock<CString> = OnceLock::new();
+    let json = guard::caught(|| Ok(JSON.get_or_init(|| raw::c_string(mdtrt_plugins::schema()))));
+    json.map_or(std::ptr::null(), |json| json.as_ptr())
 }
 
 #[unsafe(no_mangle)]

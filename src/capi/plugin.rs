@@ -1,9 +1,11 @@
 //! `mdtrt_plugin_*`.
 
-use std::ffi::{c_char, c_void};
+use std::cell::RefCell;
+use std::ffi::{CString, c_char, c_void};
 
-use mdtrt_comm::Result;
+use mdtrt_comm::{Result, Shape};
 use mdtrt_plugins::{Phase, Plugin};
+use serde_json::json;
 
 use super::{Out, Status, create, required, status};
 use crate::bridge::CField;
@@ -67,6 +69,39 @@ extern "C" fn mdtrt_plugin_state(
         required(data, "data")?.write(state.as_ptr());
         required(size, "size")?.write(state.len());
         Ok(())
+    })
+}
+
+/// Hands out text that lives until the thread's next such answer.
+fn answer(out: Out<*const c_char>, json: serde_json::Value) -> Result<()> {
+    thread_local!(static LAST: RefCell<CString> = RefCell::default());
+    let out = required(out, "json")?;
+    LAST.set(raw::c_string(json));
+    out.write(LAST.with_borrow(|text| text.as_ptr()));
+    Ok(())
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn mdtrt_plugin_fields(plugin: Option<&Plugin>, json: Out<*const c_char>) -> Status {
+    status(|| {
+        let fields = required(plugin, "plugin")?.layer().fields();
+        answer(json, fields.map(|(name, value)| (name, json!(value))).collect())
+    })
+}
+
+#[unsafe(no_mangle)]
+unsafe extern "C" fn mdtrt_plugin_output_dims(
+    plugin: Option<&Plugin>,
+    inputs: *const CTensor,
+    input_count: i32,
+    json: Out<*const c_char>,
+) -> Status {
+    status(|| {
+        // SAFETY: as the header requires of the caller.
+        let inputs = unsafe { raw::array(inputs, input_count, "inputs") }?.iter();
+        let shapes = inputs.map(|it| Shape::new(it.desc().used_dims()?));
+        let shapes = shapes.collect::<Result<Vec<_>>>()?;
+        answer(json, json!(required(plugin, "plugin")?.output_dims(&shapes)?))
     })
 }
 

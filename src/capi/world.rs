@@ -106,6 +106,16 @@ unsafe extern "C" fn mdtrt_world_rebind(world: Option<&World>, config: *const Co
 }
 
 #[unsafe(no_mangle)]
+unsafe extern "C" fn mdtrt_world_abort(world: Option<&World>, reason: *const c_char) -> Status {
+    status(|| {
+        // SAFETY: as the header requires of the caller.
+        let reason = required(unsafe { raw::optional_text(reason, "reason") }?, "reason")?;
+        or_launcher(world).abort(&Error::group_failed(reason));
+        Ok(())
+    })
+}
+
+#[unsafe(no_mangle)]
 unsafe extern "C" fn mdtrt_world_connect(
     world: Option<&World>,
     rank: i32,

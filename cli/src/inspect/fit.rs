@@ -118,7 +118,8 @@ fn mismatches(ranks: &[&Engine]) -> Vec<String> {
                 None => problems.entry((layer.name(), Some(member))).or_insert_with(|| {
                     format!(
                         "{member_name} lacks {title}, which {holder} has; if nothing reads its \
-                         output on that rank, the builder dropped it: make it a graph output"
+                         output on that rank, the builder dropped it: chain it, as \
+                         `python -m mdtrt.onnx` does"
                     )
                 }),
             };

@@ -15,7 +15,7 @@ use log::{Level, LevelFilter, Log, Metadata, Record};
 use mdtrt_comm::{Channel, ChannelKey, MemoryKind, RankSource, Settings, World, WorldConfig};
 use mdtrt_comm::{diagnostics, settings};
 use mdtrt_plugins::{Plugin, Tensor, TensorDesc};
-pub use workload::{MOST_RANKS, Workload};
+pub use workload::{Kind, MOST_RANKS, Workload};
 
 /// No rank here is ever busy elsewhere, so a long wait is a fault.
 const PATIENCE: Duration = Duration::from_secs(60);
@@ -173,13 +173,18 @@ impl<'a> Team<'a> {
         Ok(Measurement {
             size,
             seconds: times.into_iter().fold(0.0, f64::max) / calls as f64,
-            algorithm: self.ranks[0].channel.algorithm(&workload.header(piece)),
+            algorithm: self.ranks[0].algorithm(),
             wrong_values: wrong.into_iter().sum(),
         })
     }
 }
 
 impl Rank<'_> {
+    /// That of the last call.
+    fn algorithm(&self) -> &'static str {
+        self.channel.algorithm(self.plugin.layout().expect("a plugin that has run"))
+    }
+
     /// Outputs start as NaN, so that a value which is never written counts as wrong.
     fn allocate(&self, workload: Workload, piece: usize) -> Result<Trial> {
         let upload = |(desc, data)| Ok((desc, self.device.upload(data)?));

@@ -1,13 +1,13 @@
 //! The values that the measuring commands take.
 
 use clap::builder::{PossibleValuesParser, RangedU64ValueParser, TypedValueParser};
-use mdtrt_comm::{Collective, DataType};
+use mdtrt_comm::DataType;
 
-use super::workload::{MOST_RANKS, plugins};
+use super::workload::{Kind, MOST_RANKS, plugins};
 
 const MOST_BYTES: usize = 16 << 30;
 
-pub fn plugin() -> impl TypedValueParser<Value = (Collective, bool)> {
+pub fn plugin() -> impl TypedValueParser<Value = Kind> {
     one_of(plugins().collect())
 }
 

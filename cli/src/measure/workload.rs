@@ -2,7 +2,7 @@
 
 use anyhow::{Result, bail};
 use half::{bf16, f16};
-use mdtrt_comm::{Collective, DataType, Fusion, Header, ReduceOp};
+use mdtrt_comm::{Collective, DataType, ReduceOp};
 use mdtrt_plugins::{CHAR, FLOAT32, INT32, Phase, Plugin, RawField, TensorDesc, operation};
 
 /// With values from -8 to 8, every partial sum of this many ranks and a residual is exact in bf16.
@@ -11,20 +11,37 @@ const EPSILON: f32 = 1e-5;
 /// Inputs repeat after this many values. It is prime, so that misplaced data shows.
 const PERIOD: usize = 1021;
 
-/// The name of every plugin, with its collective and whether a product comes before that.
-pub fn plugins() -> impl Iterator<Item = (&'static str, (Collective, bool))> {
-    let products = [
-        ("GemmAllReduce", Collective::AllReduce(ReduceOp::Sum)),
-        ("GemmAllReduceRmsNorm", Collective::AllReduceRmsNorm),
+/// What a plugin computes.
+#[derive(Clone, Copy, PartialEq)]
+pub struct Kind {
+    pub collective: Collective,
+    pub has_gemm: bool,
+    pub has_norm: bool,
+}
+
+impl Kind {
+    pub const SUM: Self = Self { collective: Collective::SUM, has_gemm: false, has_norm: false };
+    pub const NORM: Self = Self { has_norm: true, ..Self::SUM };
+}
+
+/// Every plugin that can be measured, by name.
+pub fn plugins() -> impl Iterator<Item = (&'static str, Kind)> {
+    let fused = [
+        ("AllReduceRmsNorm", Kind::NORM),
+        ("GemmAllReduce", Kind { has_gemm: true, ..Kind::SUM }),
+        ("GemmAllReduceRmsNorm", Kind { has_gemm: true, ..Kind::NORM }),
     ];
-    let plain = Collective::all(ReduceOp::Sum, 0)
-        .map(|collective| (collective.name(), (collective, false)));
-    plain.into_iter().chain(products.map(|(name, collective)| (name, (collective, true))))
+    let plain = Collective::all(ReduceOp::Sum, 0);
+    plain
+        .map(|collective| (collective.name(), Kind { collective, ..Kind::SUM }))
+        .into_iter()
+        .chain(fused)
 }
 
 #[derive(Clone, Copy)]
 pub struct Workload {
     pub collective: Collective,
+    pub has_norm: bool,
     /// A float.
     pub dtype: DataType,
     /// The length of the norm's rows, and of the product's.
@@ -35,17 +52,14 @@ pub struct Workload {
 }
 
 impl Workload {
-    fn is_fused(&self) -> bool {
-        self.collective == Collective::AllReduceRmsNorm
-    }
-
     pub fn has_rows(&self) -> bool {
-        self.is_fused() || self.depth.is_some()
+        self.has_norm || self.depth.is_some()
     }
 
     pub fn name(&self) -> &'static str {
-        let is_it = |(_, plugin): &_| *plugin == (self.collective, self.depth.is_some());
-        plugins().find(is_it).expect("every workload has a plugin").0
+        let Self { collective, has_norm, depth, .. } = *self;
+        let kind = Kind { collective, has_gemm: depth.is_some(), has_norm };
+        plugins().find(|it| it.1 == kind).expect("every workload has a plugin").0
     }
 
     fn pieces(&self, is_whole: bool) -> usize {
@@ -76,24 +90,9 @@ impl Workload {
     pub fn bus_factor(&self) -> f64 {
         let others = (self.ranks - 1) as f64 / self.ranks as f64;
         match self.collective {
-            Collective::AllReduce(_) | Collective::AllReduceRmsNorm => 2.0 * others,
+            Collective::AllReduce(_) => 2.0 * others,
             Collective::Broadcast(_) | Collective::ReduceToRoot(..) => 1.0,
             _ => others,
-        }
-    }
-
-    pub fn header(&self, piece: usize) -> Header {
-        let Self { collective, dtype, .. } = *self;
-        let inner = if self.has_rows() { self.hidden } else { piece };
-        let (outer, ranks) = ((piece / inner) as u64, (0..self.ranks as u32).collect());
-        Header {
-            collective,
-            fusion: Fusion::default(),
-            dtype,
-            ranks,
-            tag: 0,
-            outer,
-            inner: inner as u64,
         }
     }
 
@@ -134,7 +133,7 @@ impl Workload {
             }
             inputs.push((desc, w));
         }
-        if self.is_fused() {
+        if self.has_norm {
             inputs
                 .extend([tensor(self.ranks, &[rows, hidden])?, tensor(self.ranks + 1, &[hidden])?]);
         }
@@ -174,7 +173,7 @@ impl Workload {
             let data = |output: usize| &outputs[output][row * row_bytes..][..row_bytes];
             let columns: Vec<_> = repeating(&sums, row * depth).take(depth).collect();
             let totals = columns.iter().copied().cycle().take(hidden);
-            if !self.is_fused() {
+            if !self.has_norm {
                 return self.count_unlike(data(0), totals, 0.0);
             }
             let values: Vec<_> =
@@ -232,14 +231,15 @@ mod tests {
 
     #[test]
     fn wrong_values_are_counted() {
-        let of = |collective| Workload {
+        let of = |collective, has_norm| Workload {
             collective,
+            has_norm,
             dtype: DataType::Bf16,
             hidden: 8,
             depth: None,
             ranks: 2,
         };
-        let gather = of(Collective::AllGather);
+        let gather = of(Collective::AllGather, false);
         let [first, second] = [0, 1].map(|rank| gather.inputs(rank, 64).unwrap().remove(0).1);
         let mut right = [&first[..], &second].concat();
         assert_eq!(gather.wrong_values(0, 64, &[right.clone()]), 0);
@@ -247,6 +247,6 @@ mod tests {
         right[201] ^= 0x40;
         assert_eq!(gather.wrong_values(0, 64, &[right]), 1);
         let unwritten = [vec![0xff; 128], vec![0xff; 128]];
-        assert_eq!(of(Collective::AllReduceRmsNorm).wrong_values(1, 64, &unwritten), 128);
+        assert_eq!(of(Collective::SUM, true).wrong_values(1, 64, &unwritten), 128);
     }
 }

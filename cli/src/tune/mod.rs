@@ -36,9 +36,10 @@ impl Tune {
         let base = measure::prepare(LevelFilter::Off)?;
         let machine =
             Machine::gpus(self.ranks).context("there is nothing to tune without a GPU")?;
-        let (collective, dtype) = (Collective::AllReduceRmsNorm, DataType::Bf16);
+        let (collective, dtype) = (Collective::SUM, DataType::Bf16);
         let workload = Workload {
             collective,
+            has_norm: true,
             dtype,
             hidden: self.hidden,
             depth: None,

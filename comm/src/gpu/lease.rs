@@ -60,12 +60,11 @@ impl<Resources: Send + Sync + 'static> Lease<Resources> {
         self.held.as_ref().expect("present until dropped")
     }
 
-    /// Runs `queue` in the stream's context, and tells it whether the stream is being captured. The
-    /// resources outlive what it puts on `stream`.
+    /// Runs `queue` in the stream's context. The resources outlive what it puts on `stream`.
     pub fn queue(
         &self,
         stream: Stream,
-        queue: impl FnOnce(&Resources, bool) -> Result<()>,
+        queue: impl FnOnce(&Resources) -> Result<()>,
     ) -> Result<()> {
         if Context::of(stream)? != self.context {
             return Err(Error::invalid(
@@ -76,13 +75,13 @@ impl<Resources: Send + Sync + 'static> Lease<Resources> {
         let _entered = self.context.enter()?;
         let (shared, last_call) = self.held();
         let Some(capture) = Capture::of(stream)? else {
-            return queue(self.resources(), false).and(last_call.record(stream));
+            return queue(self.resources()).and(last_call.record(stream));
         };
         if self.last_capture.load(Ordering::Relaxed) != capture.id {
             capture.keep(shared.clone())?;
             self.last_capture.store(capture.id, Ordering::Relaxed);
         }
-        queue(self.resources(), true)
+        queue(self.resources())
     }
 }
 

@@ -5,6 +5,7 @@ mod find;
 mod gemm;
 mod launch;
 mod lease;
+mod local;
 mod nccl;
 mod nvml;
 mod peer;
@@ -20,7 +21,6 @@ use serde::{Deserialize, Serialize};
 use cuda::{Context, Module, Uuid};
 pub(crate) use cuda::{fill, survey};
 pub(crate) use nccl::Nccl;
-pub(crate) use peer::Launches;
 
 use crate::health::Health;
 use crate::rendezvous::Mesh;
@@ -103,7 +103,8 @@ pub(crate) fn connect(
 fn without_transport(members: &[u32], gpus: &[Gpu], reason: &Error, cause: &Error) -> Error {
     let remedy = match shares_gpus(gpus) {
         true => {
-            ". NCCL refuses ranks that share a GPU: give each its own with `mdtrt run --own-gpu`"
+            ". Ranks share a GPU, which NCCL allows only with NCCL_MULTI_RANK_GPU_ENABLE=1 in a \
+             version that has it: give each its own with `mdtrt run --own-gpu`"
         }
         false => "",
     };

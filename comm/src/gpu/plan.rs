@@ -5,7 +5,7 @@ use std::fmt;
 use mdtrt_kernels::{BLOCK_WARPS, CLUSTER_BLOCKS, LINE_BYTES, PASS_LINES, SLOTS};
 
 use super::cuda::Grid;
-use crate::{Collective, Settings};
+use crate::{CallLayout, Collective, Settings};
 
 /// A warp for each of a multiprocessor's schedulers: small blocks spread a call over more of them.
 const SMALL_BLOCK_WARPS: u32 = 4;
@@ -135,16 +135,19 @@ impl Planner {
         }
     }
 
-    /// For a call whose pieces have `rows` rows.
-    pub fn plan(&self, collective: Collective, rows: u64, row_bytes: u64) -> Plan {
-        match (collective, rows * row_bytes) {
-            (Collective::AllReduceRmsNorm, 1..) => self.norm(rows, row_bytes),
-            (Collective::AllReduce(_), bytes) => self.all_reduce(bytes),
-            (_, bytes) => self.pieces(bytes),
+    pub fn plan(&self, layout: &CallLayout) -> Plan {
+        let (desc, bytes) = (&layout.desc, layout.piece_bytes() as u64);
+        match desc.collective {
+            _ if desc.fusion.norm.is_some() && bytes > 0 => {
+                self.norm(layout.outer as u64, layout.run_bytes() as u64)
+            }
+            Collective::AllReduce(_) => self.all_reduce(bytes),
+            _ => self.pieces(bytes),
         }
     }
 
-    fn pieces(&self, bytes: u64) -> Plan {
+    /// For one push of pieces of this length.
+    pub fn pieces(&self, bytes: u64) -> Plan {
         self.shallowest(|depth| self.flat(false, depth, bytes))
     }
 
@@ -303,7 +306,7 @@ mod tests {
             let all = Collective::all(crate::ReduceOp::Sum, 0).into_iter();
             Vec::from_iter(all.filter(|&it| planner.writes_once(it)).map(Collective::name))
         };
-        let expected = ["AllReduce", "AllReduceRmsNorm", "AllGather", "Broadcast"];
+        let expected = ["AllReduce", "AllGather", "Broadcast"];
         assert_eq!(once(Planner { fabric: Fabric::Host, ..H100 }), expected);
         assert!(once(H100).is_empty() && once(Planner { fabric: Fabric::Pcie, ..H100 }).is_empty());
     }

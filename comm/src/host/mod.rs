@@ -1,7 +1,7 @@
 //! The transport for tensors in CPU memory. It sends them over the mesh's own sockets.
 
+mod epilogue;
 mod gemm;
-mod norm;
 mod numbers;
 
 use std::ops::Range;
@@ -13,7 +13,7 @@ use crate::failure::Fault;
 use crate::health::Health;
 use crate::rendezvous::{Frame, Mesh, Message};
 use crate::transport::{StaleGraphs, Transport};
-use crate::{Buffer, Call, Gemm, Result, Settings, Stream, lock};
+use crate::{Buffer, Call, CallDesc, Operand, Result, Settings, Stream, lock};
 
 /// The most bytes of a piece that one exchange carries.
 const STEP_BYTES: usize = 64 << 10;
@@ -40,11 +40,12 @@ impl HostTransport {
 
     /// Even an empty call makes one exchange, so that all members compare headers.
     fn exchange(&self, mesh: &mut Mesh, call: &Call) -> std::result::Result<(), Fault> {
-        let Call { collective, group, .. } = *call;
+        let (CallDesc { collective, .. }, group) = (call.desc, &call.group);
         let members = || group.ranks().iter().copied().zip(group.member_indices()).enumerate();
         let (message, total) = (Message::Data(call.header()), call.piece_bytes());
-        // SAFETY: the buffers are host memory, and the channel has checked that none overlap.
-        let (input, output) = unsafe { (bytes(call.input), bytes_mut(call.output)) };
+        // SAFETY: the buffers are host memory, and no output of a call overlaps another tensor.
+        let (input, output) =
+            unsafe { (bytes(call.buffer(Operand::X)), bytes_mut(call.buffer(call.result()))) };
         if !collective.receives(self.rank) {
             output.fill(0);
         }
@@ -74,9 +75,8 @@ impl HostTransport {
             }
             combine(call, &parts, step, output);
         }
-        if let Some(norm) = &call.norm {
-            norm::normalise(call, norm, output);
-        }
+        epilogue::run(call, output);
+        fill(call.buffer(Operand::Token), 0);
         Ok(())
     }
 
@@ -94,6 +94,10 @@ impl Transport for HostTransport {
     }
 
     fn run(&self, call: &Call, _stream: Stream) -> Result<()> {
+        let x = call.desc.fusion.has_gemm.then(|| gemm::multiply(call));
+        // SAFETY: the bytes are host memory, and outlive the call.
+        let x = x.as_ref().map(|x| unsafe { Buffer::new(x.as_ptr().cast(), x.len()) });
+        let call = &x.map_or(*call, |x| call.with_x(x));
         let number = self.calls.fetch_add(1, Ordering::Relaxed) + 1;
         let fail =
             |fault: Fault| self.health.fail(fault.describe(self.rank, number, &call.header()));
@@ -106,11 +110,8 @@ impl Transport for HostTransport {
         outcome
     }
 
-    fn run_gemm(&self, gemm: &Gemm, call: &Call, stream: Stream) -> Result<()> {
-        let product = gemm::multiply(gemm, call);
-        // SAFETY: the bytes are host memory, and outlive the call.
-        let input = unsafe { Buffer::new(product.as_ptr().cast(), product.len()) };
-        self.run(&Call { input, ..*call }, stream)
+    fn halt(&self) {
+        self.announce_end();
     }
 
     fn revoke(&self) -> Option<Weak<dyn StaleGraphs>> {
@@ -121,13 +122,12 @@ impl Transport for HostTransport {
 
 /// Stores what the senders, in group order, sent for the bytes `step` of a piece.
 fn combine(call: &Call, parts: &[&[u8]], step: Range<usize>, output: &mut [u8]) {
-    if let Some(norm) = &call.norm {
-        norm::add_residual(call, norm, parts, step);
-    } else if let Some(op) = call.collective.reduce_op() {
-        numbers::reduce(op, call.dtype, parts, &mut output[step]);
+    let CallDesc { collective, dtype, .. } = call.desc;
+    if let Some(op) = collective.reduce_op() {
+        numbers::reduce(op, dtype, parts, &mut output[step]);
     } else {
         for (position, mut part) in parts.iter().copied().enumerate() {
-            for run in runs(call, call.collective.joins_output().then_some(position), &step) {
+            for run in runs(call, collective.joins_output().then_some(position), &step) {
                 let (head, rest) = part.split_at(run.len());
                 output[run].copy_from_slice(head);
                 part = rest;
@@ -143,7 +143,7 @@ fn runs(
     step: &Range<usize>,
 ) -> impl Iterator<Item = Range<usize>> + use<> {
     let (width, pieces, position) = match position {
-        Some(position) => (call.dtype.bytes(call.inner), call.group.size(), position),
+        Some(position) => (call.run_bytes(), call.group.size(), position),
         None => (call.piece_bytes(), 1, 0),
     };
     let Range { start: mut next, end } = *step;

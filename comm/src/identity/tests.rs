@@ -1,8 +1,8 @@
 use super::*;
 
-const TWO: &str = "MDTRT_RANK=1 MDTRT_WORLD_SIZE=2";
-const FOUR: &str = "RANK=2 WORLD_SIZE=4";
-const SPREAD: &str = "RANK=2 WORLD_SIZE=4 LOCAL_WORLD_SIZE=2";
+const TWO: &str = "MDTRT_RANK=1 MDTRT_WORLD_SIZE=2 MDTRT_RENDEZVOUS=job";
+const FOUR: &str = "RANK=2 WORLD_SIZE=4 MASTER_PORT=1";
+const SPREAD: &str = "RANK=2 WORLD_SIZE=4 LOCAL_WORLD_SIZE=2 MASTER_PORT=1";
 
 fn config(ranks: RankSource, members: &[u32]) -> WorldConfig {
     let members = Some(members.to_vec()).filter(|members| !members.is_empty());
@@ -34,6 +34,18 @@ fn the_launcher_and_the_engine_must_agree() {
     check(world, TWO, (2, Some(0)), Err(&["shard of rank 0", "is rank 1", "rank{rank}.plan"]));
     check(world, TWO, (3, None), Err(&["world_size 3", "has 2 ranks", "mdtrt run -n 3"]));
     check(world, "", (2, Some(0)), Err(&["mdtrt run -n 2", "--skipInference"]));
+}
+
+#[test]
+fn ranks_of_a_job_with_no_name_are_refused() {
+    let phrases = ["has no name", "export MDTRT_RENDEZVOUS=", "mdtrt run -n 2"];
+    for env in ["MDTRT_RANK=1 MDTRT_WORLD_SIZE=2", "RANK=1 WORLD_SIZE=2 MASTER_ADDR=localhost"] {
+        check(&WorldConfig::default(), env, (2, None), Err(&phrases));
+        check(&WorldConfig::default(), &format!("{env} MDTRT_RENDEZVOUS=a"), (2, None), Ok(1));
+    }
+    let given = config(RankSource::Given { rank: 1, size: 2 }, &[]);
+    check(&given, "", (2, None), Err(&phrases));
+    check(&WorldConfig { rendezvous: Some("a".into()), ..given }, "", (2, None), Ok(1));
 }
 
 #[test]

@@ -9,7 +9,7 @@ use serde::Serialize;
 use serde::de::DeserializeOwned;
 
 use super::link::{Link, Ready, readable, wait};
-use super::message::{Frame, Message, decode, encode};
+use super::message::{Frame, Message, Waiting, decode, encode};
 use super::worker::Worker;
 use super::{Invitation, TICK};
 use crate::failure::{Departure, Fault};
@@ -40,6 +40,12 @@ pub(crate) trait Observer: Send + Sync {
     fn member_left(&self, index: usize, how: Departure);
     /// Called about every 100 ms.
     fn tick(&self);
+    /// Asked after each tick. The other members hear of every change.
+    fn waiting(&self) -> Option<Waiting> {
+        None
+    }
+    /// Called when that has changed on another member.
+    fn member_waits(&self, _index: usize, _waiting: Option<Waiting>) {}
 }
 
 /// Dropping it says goodbye and ends the watching.
@@ -213,15 +219,22 @@ impl Mesh {
         links.iter().for_each(Link::close);
     }
 
-    /// Reports departures to `observer` from a thread, and tells the others when `health` fails.
+    /// Reports what the others say to `observer` from a thread, and tells the others when `health` fails.
     pub fn watch(mut self, observer: Arc<dyn Observer>, health: Arc<Health>) -> Result<Watch> {
         let is_alone = self.members.len() == 1;
         let work = move |stop: &OwnedFd| {
+            let mut told = None;
             loop {
                 let ready = wait(self.interests().chain([readable(stop)]), TICK);
                 if !ready.has(stop) {
-                    self.report_departures(&*observer);
+                    self.report_news(&*observer);
                     observer.tick();
+                    let waiting = observer.waiting();
+                    if waiting != told {
+                        let message = Message::Waiting(waiting.clone());
+                        (0..self.members.len()).for_each(|index| self.send(index, &message, &[]));
+                        told = waiting;
+                    }
                 }
                 if let Some(how) = health.departure() {
                     self.leave(how);
@@ -234,11 +247,17 @@ impl Mesh {
         Ok(Watch { _worker: (!is_alone).then(|| Worker::spawn("mdtrt-watch", work)).transpose()? })
     }
 
-    fn report_departures(&mut self, observer: &dyn Observer) {
+    fn report_news(&mut self, observer: &dyn Observer) {
         for (index, peer) in self.peers.iter_mut().enumerate() {
-            if let Some(Err(how)) = peer.as_mut().map(|peer| peer.link.receive()) {
-                *peer = None;
-                observer.member_left(index, how);
+            match peer.as_mut().map(|peer| peer.link.receive()) {
+                Some(Ok(Some(Frame { message: Message::Waiting(waiting), .. }))) => {
+                    observer.member_waits(index, waiting);
+                }
+                Some(Err(how)) => {
+                    *peer = None;
+                    observer.member_left(index, how);
+                }
+                _ => {}
             }
         }
     }

@@ -41,6 +41,17 @@ pub(crate) enum Message {
     Setup,
     /// A step of a call on the host transport, with tensor data as the payload.
     Data(Header),
+    /// From a watcher: its member has been waiting for a while, or no longer is.
+    Waiting(Option<Waiting>),
+}
+
+/// Where a member waits.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub(crate) enum Waiting {
+    /// In the call with this number and header.
+    OnGpu(u64, Box<Header>),
+    /// While it queues a call.
+    OnHost,
 }
 
 /// How members introduce themselves to each other.
@@ -126,13 +137,13 @@ mod tests {
     use proptest::test_runner::RngSeed;
 
     use super::*;
-    use crate::{Collective, DataType, Fusion};
+    use crate::{CallDesc, CallId, Collective, DataType, Shape};
 
     fn messages() -> impl Strategy<Value = Message> {
-        let header = |(ranks, tag, outer, inner)| {
-            let (collective, dtype) = (Collective::Broadcast(tag), DataType::Bf16);
-            let fusion = Fusion::default();
-            Message::Data(Header { collective, fusion, dtype, ranks, tag, outer, inner })
+        let header = |(ranks, tag, dims): (_, _, [u16; 3])| {
+            let shape = Shape::new(&dims.map(i64::from)).unwrap();
+            let desc = CallDesc::plain(Collective::Broadcast(tag), DataType::Bf16, shape);
+            Message::Data(Header::new(&desc, CallId { tag, model: !tag }, ranks))
         };
         prop_oneof![
             any::<Nonce>().prop_map(Message::Challenge),
@@ -140,7 +151,7 @@ mod tests {
             any::<String>().prop_map(|cause| Message::Leaving(Departure::Failed(cause))),
             any::<(u32, std::net::IpAddr, u16)>()
                 .prop_map(|(rank, ip, port)| Message::Address(rank, (ip, port).into())),
-            any::<(Vec<u32>, u32, u64, u64)>().prop_map(header),
+            any::<(Vec<u32>, u32, [u16; 3])>().prop_map(header),
         ]
     }
 

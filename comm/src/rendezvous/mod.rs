@@ -27,7 +27,7 @@ use self::meeting::Meeting;
 pub(crate) use self::mesh::{Mesh, Observer, Watch};
 use self::message::MeetingId;
 pub use self::message::fuzz_message;
-pub(crate) use self::message::{Frame, Message};
+pub(crate) use self::message::{Frame, Message, Waiting};
 pub(crate) use self::socket::Endpoint;
 use crate::health::Health;
 use crate::{ChannelKey, Error, Result, settings};

@@ -3,7 +3,7 @@
 use std::collections::{BTreeSet, HashMap};
 use std::mem::offset_of;
 
-use mdtrt_kernels::{NormParams, PiecesParams, Route, SLOTS};
+use mdtrt_kernels::{GuardParams, NormParams, PiecesParams, Route, SLOTS, variants};
 
 use crate::parse::{Instruction, functions, without_comments};
 
@@ -21,8 +21,14 @@ enum Memory {
     Counters,
 }
 
-/// What the pointer at `offset` in the kernel's parameters points to, unless it is private.
-fn memory_at(offset: i64) -> Option<Memory> {
+/// What the pointer at an offset in a kernel's parameters points to, unless it is private.
+type MemoryAt = fn(i64) -> Option<Memory>;
+
+fn in_guard(offset: i64) -> Option<Memory> {
+    (offset == offset_of!(GuardParams, status) as i64).then_some(Memory::Shared)
+}
+
+fn in_route(offset: i64) -> Option<Memory> {
     let fields = [
         (offset_of!(Route, line_out), SLOTS, Memory::Theirs),
         (offset_of!(Route, label_out), SLOTS, Memory::Theirs),
@@ -45,12 +51,16 @@ pub fn audit(ptx: &str) -> BTreeSet<(&'static str, String)> {
     functions.sort_by_key(|(_, function)| !function.is_entry);
     let mut arguments = HashMap::new();
     let mut broken = BTreeSet::new();
+    let entry_points = Vec::from_iter(variants().into_iter().map(|it| it.entry_point()));
     for (name, function) in functions {
-        // `copy` has no route.
-        let talks = function.is_entry && name != "copy";
+        let params = entry_points.iter().find(|it| it.symbol == name).map(|it| it.params);
+        let talks = matches!(params, Some("NormParams" | "PiecesParams"));
+        // Functions have their parameters' types in their names.
+        let guards = params.unwrap_or(name).contains("GuardParams");
+        let is_traced = talks || (guards && function.is_entry);
         let own = format!("{name}_param_0");
-        let offsets = parameter_offsets(&function.body, talks.then_some(&own), &mut arguments);
-        let pointers = pointers(&function.body, &offsets);
+        let offsets = parameter_offsets(&function.body, is_traced.then_some(&own), &mut arguments);
+        let pointers = pointers(&function.body, &offsets, if guards { in_guard } else { in_route });
         let target = |it: &Instruction| pointers.get(it.address()?.0).copied();
         let mut rules = Vec::new();
         for instruction in &function.body {
@@ -131,6 +141,7 @@ fn parameter_offsets<'a>(
 fn pointers<'a>(
     body: &[Instruction<'a>],
     offsets: &HashMap<&str, i64>,
+    memory_at: MemoryAt,
 ) -> HashMap<&'a str, Memory> {
     let mut pointers = HashMap::new();
     for it in body.iter().filter(|it| it.name() == "ld" && (it.has("u64") || it.has("b64"))) {

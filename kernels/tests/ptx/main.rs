@@ -7,7 +7,7 @@ use std::collections::BTreeSet;
 use std::fs;
 
 use audit::audit;
-use mdtrt_kernels::{CopyParams, Element, Kernel, NormParams, PiecesParams, Route, Variant};
+use mdtrt_kernels::variants;
 
 /// The name and text of each architecture's PTX.
 fn built() -> Vec<(String, String)> {
@@ -76,41 +76,11 @@ fn each_mistake_is_found() {
 
 #[test]
 fn the_symbols_are_the_entries() {
-    let mut symbols = Vec::from_iter(Kernel::symbols());
+    let mut symbols = Vec::from_iter(variants().into_iter().map(|it| it.entry_point().symbol));
     symbols.sort();
     for (file, ptx) in built() {
         let code = parse::without_comments(&ptx);
         let entries = parse::functions(&code).into_iter().filter(|it| it.1.is_entry);
         assert_eq!(Vec::from_iter(entries.map(|it| it.0)), symbols, "in {file}");
     }
-}
-
-#[test]
-fn each_kernel_is_picked_for_what_its_name_says() {
-    let symbols = Vec::from_iter(Kernel::symbols());
-    let mut picked = BTreeSet::new();
-    let mut expect = |kernel: Kernel, name: String| {
-        assert_eq!(symbols[kernel.index()], name);
-        picked.insert(name);
-    };
-    expect(Kernel::Copy(&CopyParams::default()), "copy".into());
-    let variants = [Variant::Unaligned, Variant::Aligned, Variant::Fixed];
-    for (variant, two_shot) in itertools::iproduct!(variants, [false, true]) {
-        let suffix = if variant == Variant::Unaligned { "_unaligned" } else { "" };
-        let (plain, shots) = if two_shot { ("two_shot", "two") } else { ("pieces", "one") };
-        let params = &PiecesParams::default();
-        expect(Kernel::Pieces { params, two_shot, variant }, format!("{plain}{suffix}"));
-
-        let floats = [(Element::Fp32, "fp32"), (Element::Fp16, "fp16"), (Element::Bf16, "bf16")];
-        for ((element, float), members, depth) in itertools::iproduct!(floats, 1..=8, [1, 2, 4]) {
-            let route = Route { members, depth, ..Route::default() };
-            let params = &NormParams { route, ..NormParams::default() };
-            let norm = format!("{shots}_shot_norm_{float}");
-            let fixed = Some(format!("{norm}_{members}x{depth}"))
-                .filter(|name| variant == Variant::Fixed && symbols.contains(name));
-            let kernel = Kernel::Norm { params, element, two_shot, variant };
-            expect(kernel, fixed.unwrap_or(norm + suffix));
-        }
-    }
-    assert_eq!(picked.len(), symbols.len(), "some kernel is never picked");
 }

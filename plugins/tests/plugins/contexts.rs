@@ -1,10 +1,13 @@
+use std::num::NonZeroUsize;
 use std::sync::Barrier;
 use std::thread;
 
 use mdtrt_comm::{RankSource, Stream, World};
 use mdtrt_plugins::{Plugin, connect};
 
-use crate::support::{assert_fails, enqueue, enter_world, host_config, on_ranks, plugin, run};
+use crate::support::{
+    assert_fails, enqueue, enter_world, host_config, on_ranks, plugin, restore, run,
+};
 
 fn gather(rank: u32) -> Plugin {
     plugin(&format!("AllGather world_size=2 rank={rank}"))
@@ -19,16 +22,42 @@ fn assert_paired(context: &mut Plugin, value: f32) {
 fn contexts_pair_up_in_order_of_creation_whichever_runs_first() {
     on_ranks(2, |rank| {
         let layer = gather(rank);
-        let mut contexts = [0.0, 1.0, 2.0].map(|value| (value, layer.duplicate().attach()));
-        if rank == 1 {
-            contexts.reverse();
+        assert_apart(rank, &mut [(); 3].map(|()| layer.duplicate().attach()));
+    });
+}
+
+/// Runs all `contexts` at once, the last first on rank 1, each with its index as its value.
+fn assert_apart(rank: u32, contexts: &mut [Plugin]) {
+    let mut contexts = Vec::from_iter(contexts.iter_mut().enumerate());
+    contexts.rotate_right(rank as usize);
+    thread::scope(|scope| {
+        for (index, context) in contexts {
+            scope.spawn(move || assert_paired(context, index as f32));
+            thread::sleep(std::time::Duration::from_millis(20));
         }
-        thread::scope(|scope| {
-            for (value, context) in &mut contexts {
-                scope.spawn(|| assert_paired(context, *value));
-                thread::sleep(std::time::Duration::from_millis(20));
-            }
-        });
+    });
+}
+
+fn deserialised(rank: u32) -> Plugin {
+    restore("AllGather", gather(rank).state()).unwrap()
+}
+
+#[test]
+fn a_plan_that_is_deserialised_twice_gets_two_channels() {
+    on_ranks(2, |rank| assert_apart(rank, &mut [(); 2].map(|()| deserialised(rank).attach())));
+}
+
+#[test]
+fn a_contexts_profiles_share_its_channel_and_its_world_however_late_they_come() {
+    on_ranks(2, |rank| {
+        let profiles = [(); 2].map(|()| deserialised(rank));
+        let handles = [1, 2].map(|it| NonZeroUsize::new(0x7000 + 16 * rank as usize + it));
+        let _early = handles.map(|context| profiles[0].attach_to(context));
+        World::set_current(None);
+        // The second context switches first, and on rank 0 the first one does not switch.
+        let second = profiles[1].attach_to(handles[1]);
+        let first = profiles[rank as usize].attach_to(handles[0]);
+        assert_apart(rank, &mut [first, second]);
     });
 }
 

@@ -25,8 +25,8 @@ fn the_field_table_is_true() {
 fn the_plugin_table_names_each_plugins_own_fields() {
     assert_eq!(rows("| Plugin |").count(), operations().len());
     for (row, op) in rows("| Plugin |").zip(operations()) {
-        let own = op.fields().skip_while(|field| field.name != "channel").skip(1);
-        let own = own.map(|field| format!("`{}`", field.name)).collect::<Vec<_>>().join(", ");
+        let own =
+            op.own_fields().map(|field| format!("`{}`", field.name)).collect::<Vec<_>>().join(", ");
         let (start, end) = (format!("| `{}` |", op.name()), format!("| {own} |"));
         assert!(row.starts_with(&start) && row.ends_with(&end), "expected {start} ... {end}");
     }

@@ -32,7 +32,7 @@ fn each_collective_follows_its_axis_root_and_group_order() {
             let expected: Vec<f32> =
                 [first, second][rank as usize].iter().map(|&n| n.into()).collect();
             assert_eq!(run(&mut layer, "fp32:2,2", &x), expected, "{text} on rank {rank}");
-            assert_eq!(run(&mut layer, "fp32:0,2", &[]), [], "{text} of nothing");
+            assert_eq!(run(&mut layer, "fp32:0,2", &[]), [0.0; 0], "{text} of nothing");
         }
         let mut sum = plugin(&format!("AllReduce reduce_op=sum world_size=2 rank={rank}")).attach();
         assert_eq!(run(&mut sum, "fp32:", &x[..1]), [11.0]);
@@ -135,9 +135,11 @@ fn checking_a_call_allocates_nothing() {
     enter_world(host_config(RankSource::Engine));
     for (text, inputs) in [(NVFP4, NVFP4_INPUTS), ("AllToAll world_size=2", "fp32:2,8")] {
         let mut plugin = try_named("layer", text, Phase::Build).unwrap();
-        let (inputs, mut x, mut y) = (descs(inputs), vec![vec![0; 64]; 4], vec![vec![0; 64]; 3]);
-        let outputs = tensors(&plugin.describe_outputs(&inputs).unwrap(), &mut y);
-        let inputs = tensors(&inputs, &mut x);
+        let sides = [descs(inputs), plugin.describe_outputs(&descs(inputs)).unwrap()];
+        let [mut x, mut y] = sides
+            .each_ref()
+            .map(|side| Vec::from_iter(side.iter().map(|it| vec![0; it.bytes().unwrap()])));
+        let (inputs, outputs) = (tensors(&sides[0], &mut x), tensors(&sides[1], &mut y));
         let before = ALLOCATIONS.get();
         plugin.enqueue(&inputs, &outputs, Stream::DEFAULT).unwrap();
         assert_eq!(ALLOCATIONS.get(), before);

@@ -31,6 +31,12 @@ fn outputs_follow_from_inputs() {
         (NORM, "bf16:-1,7 bf16:4,-1 fp32:1,7", "bf16:-1,7 bf16:-1,7"),
         (FP8, "fp16:7 fp16:7 fp16:7 fp32:", "fp8:7 fp16:7"),
         (NVFP4, "fp16:2,32 fp16:2,32 fp16:32 fp16:32 fp32:1", "fp4:2,32 fp16:2,32 fp8:2,2"),
+        ("Broadcast has_after=1 has_token=1", "fp16:2 fp4:-1,8", "fp16:2 int32:1"),
+        (
+            "GemmAllReduce output_type=fp16 has_after=1",
+            "fp8:16 fp8:16,16 fp32: fp32: int32:1",
+            "fp16:16",
+        ),
         ("GemmAllReduce", "bf16:2,-1,5 bf16:7,5", "bf16:2,-1,7"),
         ("GemmAllReduce output_type=fp32 has_bias=1", "fp16:5 fp16:7,-1 fp32:7", "fp32:7"),
         (GEMM_FP8, "fp8:3,16 fp8:32,16 fp32: fp32:1", "bf16:3,32"),
@@ -50,6 +56,7 @@ fn bad_inputs_are_named() {
     let cases = [
         ("AllGather", "", "AllGather \"layer\": the number of inputs is 0"),
         (NVFP4, "fp16:16 fp16:16 fp16:16", "give it 5: x, residual, weight, bias, scale"),
+        ("AllGather has_after=1", "fp32:2", "give it 2: x, after"),
         ("GemmAllReduce", "fp32:2,2", "give it 2: a, w"),
         ("GemmAllReduce", "fp32: fp32:2,2", "give a as [..., K] and w as [H, K]"),
         ("GemmAllReduce", "fp32:2,3 fp32:3,2", "give a as [..., K] and w as [H, K]"),
@@ -108,10 +115,10 @@ fn bad_tensors_are_named() {
 #[test]
 fn the_builder_gets_rules_and_early_errors() {
     let scatter = plugin("ReduceScatter world_size=4 reduce_op=avg axis=-1");
-    let rule = |axis, over| DimRule { input: 0, axis, times: 1, over };
+    let rule = |axis, over| DimRule { input: Some(0), axis, times: 1, over };
     let dims = |text| scatter.output_dims(&[descs(text)[0].shape]);
     assert_eq!(dims("fp32:-1,-1"), Ok(vec![vec![rule(0, 1), rule(1, 4)]]));
-    assert_fails(dims("fp32:-1,6"), "\"layer\": axis -1 of x has length 6");
+    assert_fails(dims("fp32:-1,6"), "\"layer\": axis 1 of x has length 6");
     assert_fails(scatter.output_dims(&[]), "the number of inputs is 0");
     assert_eq!(scatter.output_types(&[DataType::Bf16]), Ok(vec![DataType::Bf16]));
     assert_fails(scatter.output_types(&[DataType::Int8]), "does not support int8");

@@ -38,6 +38,14 @@ fn format_1_is_read_and_written_for_every_operation() {
 }
 
 #[test]
+fn newer_fields_are_saved_only_where_they_are_set() {
+    let state = |fields| plugin(&format!("AllGather world_size=2 {fields}")).state().to_vec();
+    assert_eq!(state("model=0 has_after=0 has_token=0"), state(""));
+    let restored = restore("AllGather", &state("model=9 has_token=1")).unwrap().summary();
+    assert!(restored.ends_with("channel=0 model=9 has_token=1 axis=0"), "{restored}");
+}
+
+#[test]
 fn the_largest_layer_is_restored() {
     let largest = try_named(&"n".repeat(4096), "AllGather world_size=4096", Phase::Build).unwrap();
     assert_eq!(restore("AllGather", largest.state()).unwrap().summary(), largest.summary());

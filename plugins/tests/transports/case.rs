@@ -8,7 +8,7 @@ use mdtrt_plugins::{Phase, Plugin, TensorDesc};
 use crate::numbers::{float, mix, narrow, pack, pick};
 use crate::plugin_support::{restore, try_named};
 
-pub const SUM: Collective = Collective::AllReduce(ReduceOp::Sum);
+pub const SUM: Collective = Collective::SUM;
 
 /// Every collective but the norm, with every reduce operation.
 pub fn collectives(root: u32) -> Vec<Collective> {
@@ -28,6 +28,9 @@ pub struct Case {
     pub axis: isize,
     pub group: Vec<u32>,
     pub tag: u32,
+    pub model: u32,
+    /// Whether it has the input `after` and a token.
+    pub is_chained: bool,
     pub channel: u32,
     /// Whether each tensor of each rank has an alignment of its own.
     pub is_skewed: bool,
@@ -35,7 +38,7 @@ pub struct Case {
     pub seed: u64,
     /// Where the inputs start within the seed's endless data.
     pub first: usize,
-    /// Used by `AllReduceRmsNorm` alone.
+    pub has_norm: bool,
     pub norm: Norm,
 }
 
@@ -55,7 +58,10 @@ pub struct Norm {
     pub wide_weight: bool,
     /// Some residuals have squares beyond fp16, and some blocks of weights are tiny or zero.
     pub outliers: bool,
+    /// Whether all ranks have one residual and one bias.
     pub same_residual: bool,
+    /// Replaces [`EPSILON`], in calls that are not checked.
+    pub epsilon: Option<f32>,
     /// The type of y, and the scale.
     pub quant: Option<(DataType, f32)>,
 }
@@ -76,11 +82,14 @@ impl Case {
             axis: 0,
             group: group.into(),
             tag: 0,
+            model: 0,
+            is_chained: false,
             channel: 0,
             is_skewed: false,
             data: Data::Random,
             seed: 0,
             first: 0,
+            has_norm: false,
             norm: Norm::default(),
         }
     }
@@ -90,14 +99,18 @@ impl Case {
         Self { data: Data::Exact, ..Self::new(SUM, DataType::Fp32, &[length], group) }
     }
 
-    /// The fused norm, likewise.
+    pub fn with_norm(dtype: DataType, dims: &[usize], group: &[u32]) -> Self {
+        Self { has_norm: true, ..Self::new(SUM, dtype, dims, group) }
+    }
+
+    /// The fused norm, exact likewise.
     pub fn norm(rows: usize, hidden: usize, group: &[u32]) -> Self {
-        let case = Self::new(Collective::AllReduceRmsNorm, DataType::Bf16, &[rows, hidden], group);
+        let case = Self::with_norm(DataType::Bf16, &[rows, hidden], group);
         Self { data: Data::Exact, ..case }
     }
 
-    pub fn is_norm(&self) -> bool {
-        self.collective == Collective::AllReduceRmsNorm
+    pub fn name(&self) -> &'static str {
+        if self.has_norm { "AllReduceRmsNorm" } else { self.collective.name() }
     }
 
     pub fn has_axis(&self) -> bool {
@@ -110,30 +123,37 @@ impl Case {
 
     /// The layer as an engine restores it. Its state is the same on every rank and transport.
     pub fn layer(&self, world_size: u32) -> Plugin {
-        self.layer_of(self.collective.name(), &self.own_fields(), world_size)
+        restore(self.name(), self.context(world_size).state()).unwrap()
+    }
+
+    /// A plugin on the channel of a first context, however many others there are.
+    pub fn context(&self, world_size: u32) -> Plugin {
+        self.context_of(self.name(), &self.own_fields(), world_size)
     }
 
     /// The same for any plugin, given its `own` fields.
-    pub fn layer_of(&self, name: &str, own: &str, world_size: u32) -> Plugin {
-        let Self { tag, channel, .. } = self;
+    pub fn context_of(&self, name: &str, own: &str, world_size: u32) -> Plugin {
+        let (Self { tag, model, channel, .. }, chained) = (self, u8::from(self.is_chained));
         let group = format!("{:?}", self.group).replace(['[', ' ', ']'], "");
         let text = format!(
-            "{name} world_size={world_size} group={group} tag={tag} channel={channel} {own}"
+            "{name} world_size={world_size} group={group} tag={tag} model={model} \
+             channel={channel} has_after={chained} has_token={chained} {own}"
         );
-        restore(name, try_named("layer", &text, Phase::Build).unwrap().state()).unwrap()
+        try_named("layer", &text, Phase::Runtime).unwrap().attach()
     }
 
     pub fn own_fields(&self) -> String {
         let (Self { collective, axis, norm, .. }, mut text) = (self, String::new());
-        if self.is_norm() {
+        if self.has_norm {
             let quant = match norm.quant {
                 None => "none",
                 Some((DataType::Fp8, _)) => "fp8",
                 Some(_) => "nvfp4",
             };
+            let epsilon = norm.epsilon.unwrap_or(EPSILON);
             let (offset, bias) = (norm.weight_offset, u8::from(norm.has_bias));
             text +=
-                &format!(" epsilon={EPSILON} weight_offset={offset} has_bias={bias} quant={quant}");
+                &format!(" epsilon={epsilon} weight_offset={offset} has_bias={bias} quant={quant}");
         } else {
             text.extend(collective.reduce_op().map(|op| format!(" reduce_op={op}")));
             text.extend(collective.root().map(|root| format!(" root={root}")));
@@ -152,6 +172,11 @@ impl Case {
             Data::Exact if computes => {
                 narrow(self.dtype, pick(&[-2.0, -1.0, -0.5, -0.25, 0.25, 0.5, 1.0, 2.0], bits))
             }
+            // The same in the high half, which decides what kind of number a float is.
+            Data::Patterns if self.dtype == DataType::Fp32 => {
+                (index * u64::from(2 * rank + 1) & 0xffff) << 16
+                    | (index >> 16 & 1) * u64::from(rank)
+            }
             // Odd factors, and a shift in each round, bring every pattern to every place in a word.
             Data::Patterns => ((index + (index >> 16)) * u64::from(2 * rank + 1)) & 0xffff,
             _ => bits,
@@ -167,14 +192,16 @@ impl Case {
             dims[self.axis_index()] *= self.group.len();
         }
         let mut inputs = vec![tensor(dtype, &dims, &|index| self.x(rank, index))];
-        if self.is_norm() {
+        if self.has_norm {
             let (row, weight_type) = (&dims[dims.len() - 1..], self.weight_type());
             inputs.push(tensor(dtype, &dims, &|index| self.residual(rank, index)));
             inputs.push(tensor(weight_type, row, &|column| self.weight(column)));
-            inputs.extend(self.norm.has_bias.then(|| tensor(dtype, row, &|it| self.bias(it))));
+            inputs
+                .extend(self.norm.has_bias.then(|| tensor(dtype, row, &|it| self.bias(rank, it))));
             let scale = |scale: f32| tensor(DataType::Fp32, &[], &|_| scale.to_bits().into());
             inputs.extend(self.norm.quant.map(|(_, value)| scale(value)));
         }
+        inputs.extend(self.is_chained.then(|| tensor(DataType::Int8, &[3], &|_| 1)));
         inputs
     }
 
@@ -197,17 +224,19 @@ impl Case {
         narrow(self.weight_type(), gain * self.noise(32, column))
     }
 
-    pub fn bias(&self, column: usize) -> u64 {
-        narrow(self.dtype, self.noise(33, column))
+    pub fn bias(&self, rank: u32, column: usize) -> u64 {
+        narrow(self.dtype, self.noise(48 + rank * u32::from(!self.norm.same_residual), column))
     }
 }
 
 impl fmt::Display for Case {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "{} {} {:?} group {:?}", self.collective, self.dtype, self.dims, self.group)?;
+        write!(f, "{} {} {:?} group {:?}", self.name(), self.dtype, self.dims, self.group)?;
+        self.collective.reduce_op().iter().try_for_each(|op| write!(f, " {op}"))?;
+        self.collective.root().iter().try_for_each(|root| write!(f, " root {root}"))?;
         if self.has_axis() {
             write!(f, " axis {}", self.axis)?;
-        } else if self.is_norm() {
+        } else if self.has_norm {
             write!(f, " {:?}", self.norm)?;
         }
         f.write_str(if self.is_skewed { " unaligned" } else { "" })

@@ -86,19 +86,22 @@ impl Tensor {
     }
 }
 
-/// A sum of one row of fp32, to be adjusted by the test.
-pub fn sum_call<'a>(group: &'a Group, input: &'a Tensor, output: &'a Tensor) -> Call<'a> {
-    let (input, output, dtype) = (input.buffer(), output.buffer(), DataType::Fp32);
-    let inner = input.len() / 4;
-    Call::plain(SUM, dtype, group, [1, inner], input, output)
+/// A call on one row of `length` values.
+pub fn row(collective: Collective, dtype: DataType, length: usize, ranks: &[u32]) -> CallLayout {
+    let desc = CallDesc::plain(collective, dtype, Shape::new(&[length as i64]).unwrap());
+    CallLayout::new(&desc, &Group::new(ranks.into()).unwrap()).unwrap()
+}
+
+pub fn run(channel: &Channel, layout: &CallLayout, x: &Tensor, y: &Tensor) -> Result<()> {
+    let call = Call::new(layout, CallId::default(), &[x.buffer()], &[y.buffer()])?;
+    channel.run(&call, Stream::DEFAULT)
 }
 
 /// Sums `count` copies of `value` over `ranks`. A failed call must leave nothing but NaN.
 pub fn sum_many(channel: &Channel, ranks: Vec<u32>, value: f32, count: usize) -> Result<f32> {
-    let group = Group::new(ranks).unwrap();
     let input = Tensor::new(&value.to_le_bytes().repeat(count));
     let output = Tensor::unwritten(4 * count);
-    let result = channel.run(&sum_call(&group, &input, &output), Stream::DEFAULT);
+    let result = run(channel, &row(SUM, DataType::Fp32, count, &ranks), &input, &output);
     let sums = decode(DataType::Fp32, &output.bytes());
     assert!(sums.iter().all(|&sum| if result.is_ok() { sum == sums[0] } else { sum.is_nan() }));
     result.map(|()| sums[0])

@@ -1,8 +1,8 @@
 //! Every collective, type, rank count, axis and group against the reference.
 
 use mdtrt_comm::Collective::{AllGather, AllReduce, AllToAll};
-use mdtrt_comm::DataType::{Bf16, Fp16, Int8};
-use mdtrt_comm::{Buffer, Collective, DataType, ReduceOp};
+use mdtrt_comm::DataType::{Bf16, Fp16, Fp32, Int8};
+use mdtrt_comm::{Buffer, CallDesc, Collective, DataType, ReduceOp, Shape};
 use mdtrt_plugins::Tensor;
 
 use crate::case::{Case, Data, SUM, collectives, desc};
@@ -34,14 +34,16 @@ pub fn table(transport: Transport, members: &[u32]) -> Vec<Case> {
     // Several times what the transport's buffers hold.
     let whole_bytes = transport.pick([400_000, 20_000_000, 2_000_000]);
     for kind in 0..collectives(0).len() {
-        let takes = |dtype: &DataType| collectives(0)[kind].check_type(*dtype).is_ok();
+        let takes = |&dtype: &_| {
+            CallDesc::plain(collectives(0)[kind], dtype, Shape::SCALAR).check_types().is_ok()
+        };
         let dtypes: Vec<_> = DataType::ALL.into_iter().filter(takes).collect();
         let mut add = |dtype, dims: &[usize], axis, is_skewed| {
             let (seed, mut group) = (cases.len() as u64, members.to_vec());
             group.rotate_left(mix(1, seed) as usize % n);
             let case =
                 Case::new(collectives(pick(&group, mix(2, seed)))[kind], dtype, dims, &group);
-            cases.push(Case { axis, is_skewed, seed, ..case });
+            cases.push(Case { axis, is_skewed, seed, is_chained: mix(5, seed) & 1 == 1, ..case });
         };
         for (index, &dtype) in dtypes.iter().enumerate() {
             for (shape, (dims, axis)) in SHAPES.into_iter().enumerate() {
@@ -103,7 +105,7 @@ fn the_checks_notice_one_wrong_byte_in_or_beside_an_output() {
     });
 }
 
-tests!(a_pair: host, peer, shm);
+tests!(a_pair: host, peer, shm, nccl);
 fn a_pair(transport: Transport) {
     Job::new(transport, 2).run(|rank| check_table(rank, &[0, 1], 1, 0));
 }
@@ -116,8 +118,9 @@ fn groups_of_one_to_eight(transport: Transport) {
                 return check_table(rank, group, 1, round);
             }
             // Making a communicator is slow, so the norm shares these.
-            check_table(rank, group, 35, round);
-            norm::check_table(rank, group, 24, round);
+            let [one_in, norm_in] = if rank.job.has_processes { [35, 24] } else { [1, 1] };
+            check_table(rank, group, one_in, round);
+            norm::check_table(rank, group, norm_in, round);
         });
     });
 }
@@ -154,6 +157,9 @@ fn tensors_larger_than_the_staging_buffer(transport: Transport) {
             let case = Case::new(collective, DataType::Int64, &[7, 500_001], &[1, 0]);
             rank.check(&Case { axis: 1, is_skewed: true, ..case });
         }
+        let case =
+            Case::new(Collective::ReduceScatter(ReduceOp::Max), Bf16, &[7, 700_001], &[1, 0]);
+        rank.check(&Case { axis: 1, is_skewed: true, ..case });
     });
 }
 
@@ -175,16 +181,18 @@ fn all_reduce_by_both_algorithms(transport: Transport) {
     });
 }
 
-tests!(every_16_bit_pattern: host, peer, shm);
+tests!(every_16_bit_pattern: host, peer, shm, nccl);
 fn every_16_bit_pattern(transport: Transport) {
-    let reducing = [ReduceOp::Sum, ReduceOp::Min, ReduceOp::Max].map(AllReduce);
+    let all = [ReduceOp::Sum, ReduceOp::Min, ReduceOp::Max].map(AllReduce);
+    // NCCL rounds sums otherwise.
+    let reducing = &all[usize::from(transport == Transport::Nccl)..];
     Job::new(transport, 3).run(|rank| {
-        for limit in ALGORITHMS {
+        for &limit in &ALGORITHMS[..transport.pick([2, 2, 1])] {
             rank.job.settings.oneshot_bytes = limit;
             rank.renew();
             rank.meet(&[0, 1, 2]);
-            for collective in [AllGather, AllToAll].into_iter().chain(reducing) {
-                for dtype in [Fp16, Bf16] {
+            for collective in [AllGather, AllToAll].into_iter().chain(reducing.iter().copied()) {
+                for dtype in [Fp16, Bf16, Fp32] {
                     let case = Case::new(collective, dtype, &[4 << 16], &[0, 1, 2]);
                     rank.check(&Case { data: Data::Patterns, ..case });
                 }

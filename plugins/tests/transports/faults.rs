@@ -3,35 +3,38 @@
 use std::thread;
 use std::time::{Duration, Instant};
 
-use mdtrt_comm::Collective::{AllReduce, Broadcast};
-use mdtrt_comm::DataType::{Bf16, Fp8};
-use mdtrt_comm::{DataType, ErrorKind, Fusion, Header, ReduceOp, Stream};
+use mdtrt_comm::Collective::{AllGather, AllReduce, AllToAll, Broadcast};
+use mdtrt_comm::DataType::{Bf16, Fp8, Fp16};
+use mdtrt_comm::{DataType, ErrorKind, ReduceOp, Stream};
 
-use crate::case::{Case, Norm};
+use crate::case::{Case, Norm, SUM};
 use crate::channels::{LIMIT, assert_fails};
 use crate::cuda::without_default_stream;
 use crate::gemm::Product;
 use crate::graphs::Replay;
 use crate::job::{Job, Transport, tests};
 
-/// How an error shows a case that has no axis.
+/// The start of how an error shows a case.
 fn header(case: &Case) -> String {
-    let (outer, inner) =
-        if let [rows, row] = case.dims[..] { (rows, row) } else { (1, case.dims[0]) };
-    let (&Case { collective, dtype, tag, .. }, ranks) = (case, case.group.clone());
-    let fusion = Fusion { has_product: false, has_bias: case.norm.has_bias };
-    Header { collective, fusion, dtype, ranks, tag, outer: outer as u64, inner: inner as u64 }
-        .to_string()
+    let title = if case.has_norm { case.name().into() } else { case.collective.to_string() };
+    let Case { dtype, group, tag, .. } = case;
+    format!("{title} of {dtype} {:?} (group {group:?}, tag {tag}", case.inputs(0)[0].0.shape)
 }
 
-tests!(any_disagreement_shows_both_sides_to_every_rank: host, peer, shm);
+tests!(any_disagreement_shows_both_sides_to_every_rank: host, peer, shm, nccl);
 fn any_disagreement_shows_both_sides_to_every_rank(transport: Transport) {
     const ALL: &[u32] = &[0, 1, 2];
     let (small, large) = (Case::sum(100, ALL), Case::sum(100_000, ALL));
     let rooted = |root| Case { collective: Broadcast(root), ..large.clone() };
     let next = Case { tag: 9, ..small.clone() };
     let norm = Case::norm(2, 8192, ALL);
-    let biased = Case { norm: Norm { has_bias: true, ..norm.norm }, ..norm.clone() };
+    let shaped = |collective, dims: &[usize], axis| Case {
+        collective,
+        dims: dims.into(),
+        axis,
+        ..small.clone()
+    };
+    let fused = |other| (norm.clone(), Case { norm: other, ..norm.clone() });
     // What ranks 0 and 2 call, and what rank 1 does. `next` follows, or what `next` displaced.
     let table = [
         (rooted(0), large.clone()),
@@ -45,7 +48,16 @@ fn any_disagreement_shows_both_sides_to_every_rank(transport: Transport) {
         (small.clone(), Case::sum(101, ALL)),
         (large.clone(), Case::sum(0, ALL)),
         (Case::norm(2, 64, ALL), Case::norm(3, 64, ALL)),
-        (norm, biased),
+        // Equal lengths.
+        (Case { dtype: Fp16, ..small.clone() }, Case { dtype: Bf16, ..small.clone() }),
+        (shaped(SUM, &[2, 3], 0), shaped(SUM, &[3, 2], 0)),
+        (shaped(SUM, &[], 0), shaped(SUM, &[1], 0)),
+        (shaped(AllGather, &[2, 3], 0), shaped(AllGather, &[3, 2], 0)),
+        (
+            Case { dims: vec![2, 3, 64], ..norm.clone() },
+            Case { dims: vec![3, 2, 64], ..norm.clone() },
+        ),
+        (shaped(AllToAll, &[40], 0), shaped(AllGather, &[40], 0)),
         // Other algorithms and grids.
         (small.clone(), large.clone()),
         (large.clone(), small.clone()),
@@ -54,10 +66,20 @@ fn any_disagreement_shows_both_sides_to_every_rank(transport: Transport) {
         (Case::norm(1, 64, ALL), Case::norm(100, 8192, ALL)),
         (Case::norm(3, 8192, ALL), small.clone()),
     ];
+    // The same for fields, with what the error says of rank 1's.
+    let fields = [
+        ((shaped(AllGather, &[1, 6], 0), shaped(AllGather, &[1, 6], 1)), "axis 1"),
+        ((small.clone(), Case { model: 5, ..small.clone() }), "model 5"),
+        (fused(Norm { has_bias: true, ..norm.norm }), "with a bias"),
+        (fused(Norm { epsilon: Some(0.5), ..norm.norm }), "epsilon 0.5"),
+        (fused(Norm { weight_offset: 1.0, ..norm.norm }), "weight_offset 1.0"),
+        (fused(Norm { quant: Some((Fp8, 1.0)), ..norm.norm }), "quant fp8"),
+    ];
+    let table = Vec::from_iter(table.into_iter().map(|pair| (pair, "")).chain(fields));
     let mut job = Job::new(transport, 3);
     job.settings.oneshot_bytes = Some(4096);
     job.run(|rank| {
-        for (usual, odd) in &table {
+        for ((usual, odd), field) in &table {
             rank.renew();
             rank.meet(ALL);
             rank.check(&small);
@@ -65,7 +87,7 @@ fn any_disagreement_shows_both_sides_to_every_rank(transport: Transport) {
                 1 => (odd, if odd.tag == next.tag { usual } else { &next }),
                 _ => (usual, &next),
             };
-            let phrases = ["call 2".into(), header(usual), header(odd)];
+            let phrases = ["call 2".into(), header(usual), header(odd), field.to_string()];
             let error =
                 rank.attempt(first).map_or_else(|error| error.to_string(), |()| "no error".into());
             let shows_both = phrases.iter().all(|phrase| error.contains(phrase));
@@ -119,6 +141,19 @@ fn a_timeout_names_the_laggard_and_only_a_new_world_works(transport: Transport) 
         rank.renew();
         rank.meet(&[0, 1]);
         rank.check(&case);
+    });
+}
+
+tests!(a_timeout_names_the_one_late_rank_of_many: host, peer, shm, nccl);
+fn a_timeout_names_the_one_late_rank_of_many(transport: Transport) {
+    let (case, mut job) = (Case::sum(1000, &[0, 1, 2, 3]), Job::new(transport, 4));
+    job.settings.timeout = Duration::from_secs(2);
+    job.run(|rank| {
+        rank.meet(&case.group);
+        if rank.rank != 2 {
+            assert_fails(rank.attempt(&case), &["call 1", "waiting for rank 2;"]);
+        }
+        rank.barrier();
     });
 }
 
@@ -178,7 +213,7 @@ fn a_call_that_cuda_refuses_fails_the_group(transport: Transport) {
     });
 }
 
-tests!(a_refused_product_fails_the_group_and_ends_its_replays: peer, shm);
+tests!(a_refused_product_fails_the_group_and_ends_its_replays: peer, shm, nccl);
 fn a_refused_product_fails_the_group_and_ends_its_replays(transport: Transport) {
     let mut job = Job::new(transport, 2);
     job.settings.timeout = 2 * LIMIT;
@@ -209,6 +244,37 @@ fn a_refused_product_fails_the_group_and_ends_its_replays(transport: Transport) 
                 rank.verify_poisoned(&staged).unwrap();
             }
             rank.barrier();
+        }
+    });
+}
+
+tests!(an_abort_ends_a_wait_and_tells_the_others_why: host, peer, shm, nccl);
+fn an_abort_ends_a_wait_and_tells_the_others_why(transport: Transport) {
+    let (case, mut job) = (Case::sum(1000, &[0, 1]), Job::new(transport, 2));
+    job.settings.timeout = 2 * LIMIT;
+    job.run(|rank| {
+        for has_met in [true, false] {
+            rank.renew();
+            if has_met {
+                rank.meet(&case.group);
+            }
+            if rank.rank == 0 {
+                let (world, start) = (rank.world.clone(), Instant::now());
+                let watchdog = thread::spawn(move || {
+                    thread::sleep(Duration::from_millis(200));
+                    world.abort(&mdtrt_comm::Error::group_failed("enough"));
+                });
+                (0..2).for_each(|_| assert_fails(rank.attempt(&case), &["enough"]));
+                assert!(start.elapsed() < LIMIT);
+                watchdog.join().unwrap();
+                assert_fails(rank.world.check(), &["enough"]);
+            }
+            rank.barrier();
+            if rank.rank == 1 && has_met {
+                // What rank 0 sent before it gave up may complete one call.
+                let failure = rank.attempt(&case).and_then(|()| rank.attempt(&case));
+                assert_fails(failure, &["rank 0 has failed: enough"]);
+            }
         }
     });
 }

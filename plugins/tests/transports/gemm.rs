@@ -4,14 +4,13 @@ use std::fmt;
 use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
 
 use log::Level;
-use mdtrt_comm::Collective::AllReduceRmsNorm;
 use mdtrt_comm::DataType::{self, Bf16, Fp4, Fp8, Fp16, Fp32};
 use mdtrt_plugins::{Plugin, TensorDesc};
 
 use crate::case::{Case, Norm, SUM, desc};
 use crate::channels::assert_fails;
 use crate::cuda::{Graph, trace};
-use crate::job::{Job, Transport, note, tests};
+use crate::job::{Job, Transport, nccl_shares_gpus, note, tests};
 use crate::logs::Log;
 use crate::numbers::{E4M3, decode, encode, float, mix, rounding, widen};
 use crate::rank::{Outputs, Rank, Staged, Verdict};
@@ -44,20 +43,19 @@ pub struct Product {
 impl Product {
     pub fn new(is_norm: bool, types: (DataType, DataType), mkh: [usize; 3], group: &[u32]) -> Self {
         let ([rows, depth, hidden], (factors, dtype)) = (mkh, types);
-        let collective = if is_norm { AllReduceRmsNorm } else { SUM };
-        let mut case = Case::new(collective, dtype, &[rows, hidden], group);
+        let mut case = Case { has_norm: is_norm, ..Case::new(SUM, dtype, &[rows, hidden], group) };
         case.norm = Norm { same_residual: true, ..Norm::default() };
         Self { case, factors, depth }
     }
 
     pub fn plugin(&self, world_size: u32) -> Plugin {
         let Case { dtype, norm, .. } = self.case;
-        let name = if self.case.is_norm() { "GemmAllReduceRmsNorm" } else { "GemmAllReduce" };
+        let name = if self.case.has_norm { "GemmAllReduceRmsNorm" } else { "GemmAllReduce" };
         let mut own =
             if dtype == self.factors { "".into() } else { format!("output_type={dtype}") };
-        own.extend((!self.case.is_norm() && norm.has_bias).then_some(" has_bias=1"));
-        own.extend(self.case.is_norm().then(|| self.case.own_fields()));
-        self.case.layer_of(name, &own, world_size).attach()
+        own.extend((!self.case.has_norm && norm.has_bias).then_some(" has_bias=1"));
+        own.extend(self.case.has_norm.then(|| self.case.own_fields()));
+        self.case.context_of(name, &own, world_size)
     }
 
     fn depth(&self, rank: u32) -> usize {
@@ -88,10 +86,10 @@ impl Product {
         if self.factors == Fp8 {
             inputs.extend(SCALES.map(|scale| (desc(Fp32, &[]), encode(Fp32, [scale]))));
         }
-        if case.is_norm() {
+        if case.has_norm {
             inputs.extend(case.inputs(rank).into_iter().skip(1));
         } else if case.norm.has_bias {
-            let bias = (0..hidden).map(|column| widen(case.dtype, case.bias(column)));
+            let bias = (0..hidden).map(|column| widen(case.dtype, case.bias(rank, column)));
             inputs.push((desc(case.dtype, &[hidden]), encode(case.dtype, bias)));
         }
         inputs
@@ -106,14 +104,16 @@ impl Product {
     }
 
     /// One period of the sum in fp64, each value with the error that its roundings allow.
-    fn expected(&self, transport: Transport) -> Vec<(f64, f64)> {
+    fn expected(&self, transport: Transport, rank: u32) -> Vec<(f64, f64)> {
         let (case, hidden) = (&self.case, self.case.dims[1]);
         let sums = if transport == Transport::Nccl { case.group.len() } else { 1 };
-        let rounded = (sums + 1) as f64 * f64::from(rounding(case.dtype));
+        // Each GEMM is rounded, then the sum, and then that with the bias.
+        let rounded =
+            (sums + 1 + usize::from(case.norm.has_bias)) as f64 * f64::from(rounding(case.dtype));
         // Tensor cores keep about 14 bits of FP8 sums between their steps in fp32.
         let accumulated = if self.factors == Fp8 { 2.5e-4 } else { 2e-6 };
         let bias = |index: usize| match case.norm.has_bias {
-            true => f64::from(widen(case.dtype, case.bias(index % hidden))),
+            true => f64::from(widen(case.dtype, case.bias(rank, index % hidden))),
             false => 0.0,
         };
         let biases = (0..PERIOD.min(case.dims[0]) * hidden).map(bias);
@@ -133,22 +133,22 @@ impl Product {
         totals
     }
 
-    fn verify(&self, transport: Transport, outputs: &Outputs) -> Verdict {
+    fn verify(&self, transport: Transport, rank: u32, outputs: &Outputs) -> Verdict {
         let case = &self.case;
-        let got = decode(case.dtype, &outputs[usize::from(case.is_norm())]);
-        let expected = self.expected(transport);
+        let got = decode(case.dtype, &outputs[usize::from(case.has_norm)]);
+        let expected = self.expected(transport, rank);
         for (index, (&got, &(mut exact, mut slack))) in
             got.iter().zip(expected.iter().cycle()).enumerate()
         {
-            if case.is_norm() {
-                exact += f64::from(widen(case.dtype, case.residual(0, index)));
+            if case.has_norm {
+                exact += f64::from(widen(case.dtype, case.residual(rank, index)));
                 slack += (exact.abs() + slack) * f64::from(rounding(case.dtype));
             }
             if got.is_nan() || (f64::from(got) - exact).abs() > slack {
                 return Err(format!("sum[{index}] is {got}, not within {slack:e} of {exact}"));
             }
         }
-        if case.is_norm() { verify_normalised(case, transport, &got, &outputs[0]) } else { Ok(()) }
+        if case.has_norm { verify_normalised(case, transport, &got, &outputs[0]) } else { Ok(()) }
     }
 
     /// All ranks call this together. A capture loads cuBLASLt's kernels while none waits for a peer.
@@ -168,8 +168,10 @@ impl Product {
         let outputs = rank.outputs(&staged).unwrap();
         let hashes = rank.gather(BuildHasherDefault::<DefaultHasher>::new().hash_one(&outputs));
         let is_mine = |&other: &u32| hashes[other as usize] == hashes[rank.rank as usize];
-        let is_shared = rank.transport() == Transport::Nccl || self.case.group.iter().all(is_mine);
-        let verdict = self.verify(rank.transport(), &outputs);
+        let is_shared = rank.transport() == Transport::Nccl
+            || !self.case.norm.same_residual
+            || self.case.group.iter().all(is_mine);
+        let verdict = self.verify(rank.transport(), rank.rank, &outputs);
         let verdict = verdict.and(is_shared.then_some(()).ok_or("ranks differ".into()));
         rank.report(format_args!("{self}, in a graph: {in_graph}"), verdict);
         outputs
@@ -267,6 +269,7 @@ fn check_copies(rank: &mut Rank, has_window: bool) {
             Transport::Nccl => &["nccl"],
             _ => &["_shot", "pieces"],
         };
+        let work = Vec::from_iter(work.into_iter().filter(|name| !name.ends_with("_guard")));
         let is_sum = |name: &String| marks.iter().any(|mark| name.contains(mark));
         let sum = work.iter().rposition(is_sum).expect("a collective");
         assert!(!is_sum(&work[0]), "a product comes first: {work:?}");
@@ -283,12 +286,15 @@ fn check_copies(rank: &mut Rank, has_window: bool) {
 tests!(nothing_is_copied_between_product_and_sum: peer, shm, nccl);
 fn nothing_is_copied_between_product_and_sum(transport: Transport) {
     let job = Job::new(transport, 2).in_processes();
-    job.run(|rank| check_copies(rank, transport == Transport::Nccl));
+    // NCCL has windows only between the GPUs of one machine.
+    let has_window = transport == Transport::Nccl && nccl_shares_gpus();
+    let job = if has_window { Job::new(transport, 2) } else { job };
+    job.run(|rank| check_copies(rank, has_window));
 }
 
 tests!(all_ranks_do_without_a_window_if_one_must: nccl);
 fn all_ranks_do_without_a_window_if_one_must(transport: Transport) {
-    Job::new(transport, 2).run(|rank| {
+    Job::new(transport, 2).in_processes().run(|rank| {
         // Without symmetric windows, NCCL gives a handle only where it registers locally.
         // SAFETY: NCCL is not loaded yet, and no other thread reads the environment.
         unsafe {
@@ -297,30 +303,54 @@ fn all_ranks_do_without_a_window_if_one_must(transport: Transport) {
         }
         let log = Log::start();
         check_copies(rank, false);
-        assert_eq!(log.count(Level::Warn, &["summed in an ordinary buffer"]), 1);
+        assert_eq!(log.count(Level::Info, &["summed in an ordinary buffer"]), 1);
     });
 }
 
-tests!(ranks_that_disagree_on_the_batch_get_an_error: host, peer, shm);
+tests!(ranks_that_disagree_on_the_batch_get_an_error: host, peer, shm, nccl);
 fn ranks_that_disagree_on_the_batch_get_an_error(transport: Transport) {
     Job::new(transport, 2).in_processes().run(|rank| {
         let rows = 7 + rank.rank as usize;
         let (mut plugin, staged) =
             Product::new(true, (Bf16, Bf16), [rows, 32, 48], &[0, 1]).stage(rank);
         let status = staged.enqueue(&mut plugin, rank.stream()).and(rank.finish());
-        assert_fails(status, &["call 1,", "of 7 x 48", "of 8 x 48"]);
+        assert_fails(status, &["call 1,", "of bf16 [7, 48]", "of bf16 [8, 48]"]);
         rank.verify_poisoned(&staged).unwrap();
     });
 }
 
-tests!(a_product_on_one_rank_alone_is_an_error: host, peer, shm);
+tests!(a_product_on_one_rank_alone_is_an_error: host, peer, shm, nccl);
 fn a_product_on_one_rank_alone_is_an_error(transport: Transport) {
     Job::new(transport, 2).in_processes().run(|rank| {
         let product = Product::new(true, (Bf16, Bf16), [7, 32, 48], &[0, 1]);
         let (mut plugin, staged) =
             if rank.rank == 0 { product.stage(rank) } else { rank.prepare(&product.case) };
         let status = staged.enqueue(&mut plugin, rank.stream()).and(rank.finish());
-        assert_fails(status, &[" GemmAllReduceRmsNorm of 7 x 48", " AllReduceRmsNorm of 7 x 48"]);
+        assert_fails(status, &[" GemmAllReduceRmsNorm of bf16", " AllReduceRmsNorm of bf16"]);
+        rank.verify_poisoned(&staged).unwrap();
+    });
+}
+
+tests!(each_rank_adds_its_own_bias: host, peer, shm, nccl);
+fn each_rank_adds_its_own_bias(transport: Transport) {
+    Job::new(transport, 3).run(|rank| {
+        rank.meet(&[0, 1, 2]);
+        for (is_norm, rows) in [(false, 1), (false, 2000), (true, 1), (true, 2000)] {
+            let mut product = Product::new(is_norm, (Fp16, Fp16), [rows, 32, 101], &[2, 0, 1]);
+            product.case.norm = Norm { has_bias: true, ..Norm::default() };
+            product.check(rank, transport != Transport::Host);
+        }
+    });
+}
+
+tests!(a_bias_on_one_rank_alone_is_an_error: host, peer, shm, nccl);
+fn a_bias_on_one_rank_alone_is_an_error(transport: Transport) {
+    Job::new(transport, 2).in_processes().run(|rank| {
+        let mut product = Product::new(false, (Bf16, Bf16), [7, 32, 48], &[0, 1]);
+        product.case.norm.has_bias = rank.rank == 1;
+        let (mut plugin, staged) = product.stage(rank);
+        let status = staged.enqueue(&mut plugin, rank.stream()).and(rank.finish());
+        assert_fails(status, &["tag 0)", "tag 0, with a bias)"]);
         rank.verify_poisoned(&staged).unwrap();
     });
 }

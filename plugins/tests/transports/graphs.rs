@@ -91,7 +91,7 @@ fn graph_context_and_world_end_in_any_order(transport: Transport) {
     });
 }
 
-tests!(rebinding_fails_graphs_but_not_contexts: peer, shm);
+tests!(rebinding_fails_graphs_but_not_contexts: peer, shm, nccl);
 fn rebinding_fails_graphs_but_not_contexts(transport: Transport) {
     let case = Case::sum(3000, &[0, 1]);
     Job::new(transport, 2).run(|rank| {
@@ -119,9 +119,7 @@ fn rebinding_fails_graphs_but_not_contexts(transport: Transport) {
 tests!(a_program_that_only_replays_sees_a_timeout_in_the_log: peer, shm, nccl);
 fn a_program_that_only_replays_sees_a_timeout_in_the_log(transport: Transport) {
     let log = Log::start();
-    // NCCL's replays keep the number that the call had when it was captured.
-    let call = if transport.has_kernels() { "rank 0, call 5" } else { "rank 0, call 1" };
-    let phrases = [call, "AllReduceRmsNorm", "tag 4321", "for rank 1"];
+    let phrases = ["rank 0, call 5", "AllReduceRmsNorm", "tag 4321", "for rank 1"];
     let is_logged = || log.count(Level::Error, &phrases) > 0;
     let mut job = Job::new(transport, 2);
     job.settings.timeout = Duration::from_millis(700);

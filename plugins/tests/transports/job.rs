@@ -92,6 +92,10 @@ impl Transport {
     }
 }
 
+pub fn nccl_shares_gpus() -> bool {
+    std::env::var("NCCL_MULTI_RANK_GPU_ENABLE").is_ok_and(|it| it == "1")
+}
+
 /// Prints even when the test passes.
 pub fn note(text: impl Display) {
     let line = format!("{}: {text}\n", thread::current().name().unwrap_or("note"));
@@ -107,7 +111,7 @@ pub struct Job {
 }
 
 impl Job {
-    /// Ranks are threads, except for NCCL, which refuses two ranks of one machine on one GPU.
+    /// Ranks are threads, except on an NCCL that refuses two ranks of one machine on one GPU.
     pub fn new(transport: Transport, size: u32) -> Self {
         let (choice, timeout) = match transport {
             Transport::Host => (TransportChoice::Auto, LIMIT),
@@ -122,7 +126,8 @@ impl Job {
             oneshot_bytes: None,
             ..Settings::from_env().unwrap()
         };
-        Self { transport, size, settings, has_processes: transport == Transport::Nccl }
+        let has_processes = transport == Transport::Nccl && !nccl_shares_gpus();
+        Self { transport, size, settings, has_processes }
     }
 
     pub fn in_processes(self) -> Self {

@@ -3,7 +3,6 @@
 use std::collections::HashMap;
 use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
 
-use mdtrt_comm::Collective::AllReduceRmsNorm;
 use mdtrt_comm::DataType::{self, Bf16, Fp4, Fp8, Fp16, Fp32};
 
 use crate::case::{Case, Norm, desc};
@@ -32,8 +31,8 @@ pub fn table(transport: Transport, group: &[u32]) -> Vec<Case> {
                 ..Norm::default()
             };
             let dims = if flag(4) { &[rows, hidden][..] } else { &[1, rows, hidden] };
-            let case = Case::new(AllReduceRmsNorm, dtype, dims, group);
-            cases.push(Case { norm, is_skewed: flag(5), seed, ..case });
+            let case = Case::with_norm(dtype, dims, group);
+            cases.push(Case { norm, is_skewed: flag(5), is_chained: flag(6), seed, ..case });
         }
     }
     cases
@@ -97,7 +96,7 @@ fn a_rows_bits_depend_on_nothing_else(transport: Transport) {
             {
                 for (first, rows, is_skewed) in batches(hidden) {
                     let norm = Norm { has_bias: true, same_residual: true, ..Norm::default() };
-                    let case = Case::new(AllReduceRmsNorm, dtype, &[rows, hidden], &[2, 0, 1]);
+                    let case = Case::with_norm(dtype, &[rows, hidden], &[2, 0, 1]);
                     let case = Case { first: first * hidden, is_skewed, norm, ..case };
                     let (length, y) = (dtype.bytes(hidden), rank.check(&case));
                     let row = y.map(|y| y[0][(ROW - first) * length..][..length].to_vec());
@@ -129,7 +128,7 @@ fn the_kernels_for_one_group_size_give_the_general_kernels_bits(transport: Trans
                     // Unaligned tensors get the general kernels: on no rank, on one, and on all.
                     for is_skewed in [false, rank.rank == 1, true] {
                         let norm = Norm { has_bias: true, same_residual: true, ..Norm::default() };
-                        let case = Case::new(AllReduceRmsNorm, dtype, &[rows, 4096], &group);
+                        let case = Case::with_norm(dtype, &[rows, 4096], &group);
                         let case = Case { is_skewed, norm, ..case };
                         if let Some(outputs) = rank.check(&case) {
                             let first = firsts.entry((dtype, rows)).or_insert(outputs.clone());
@@ -145,7 +144,7 @@ fn the_kernels_for_one_group_size_give_the_general_kernels_bits(transport: Trans
 /// Quantises, with a scale of 0.5, one row where y is `weights` and one where it is their negation.
 fn quantise(rank: &mut Rank, weights: &[f32], format: DataType) -> Outputs {
     let (hidden, norm) = (weights.len(), Norm { wide_weight: true, ..Norm::default() });
-    let case = Case::new(AllReduceRmsNorm, Bf16, &[2, hidden], &[0]);
+    let case = Case::with_norm(Bf16, &[2, hidden], &[0]);
     let case = Case { norm: Norm { quant: Some((format, 0.5)), ..norm }, ..case };
     let (mut plugin, mut staged) = rank.prepare(&case);
     let inputs = &mut staged.inputs;

@@ -47,22 +47,16 @@ fn two_jobs_under_a_launcher_that_names_none_stay_apart() {
     }) {
         return;
     }
-    for (prefix, variable) in [
-        (&["PMI_SIZE=2"][..], "PMI_RANK"),
-        (&["MDTRT_WORLD_SIZE=2", "setsid", "--wait"], "MDTRT_RANK"),
-    ] {
-        // At first only rank 0 of one job and rank 1 of the other are there. The late ranks run
-        // behind a wrapper.
-        let jobs = [(0, 1), (1, 0)].map(|(early, late)| {
-            let script = format!(
-                r#"{variable}={early} "$@" & sleep 0.3
-                   {variable}={late} sh -c '"$@" && true' - "$@" && wait $!"#
-            );
-            let wrapper = [prefix, &["sh", "-c", &script, "-"]].concat();
-            Process::start(&mut copy(&wrapper, &early.to_string()))
-        });
-        jobs.into_iter().for_each(Process::assert_passes);
-    }
+    // At first only rank 0 of one job and rank 1 of the other are there. The late ranks run behind a
+    // wrapper.
+    let jobs = [(0, 1), (1, 0)].map(|(early, late)| {
+        let script = format!(
+            r#"PMI_RANK={early} "$@" & sleep 0.3
+               PMI_RANK={late} sh -c '"$@" && true' - "$@" && wait $!"#
+        );
+        Process::start(&mut copy(&["PMI_SIZE=2", "sh", "-c", &script, "-"], &early.to_string()))
+    });
+    jobs.into_iter().for_each(Process::assert_passes);
 }
 
 #[test]

@@ -8,7 +8,7 @@ use mdtrt_plugins::{Plugin, Tensor, TensorDesc};
 
 use crate::arena::Arena;
 use crate::case::Case;
-use crate::channels::{self, LIMIT, config_at, join, key, sum_call};
+use crate::channels::{self, LIMIT, config_at, join, key};
 use crate::job::{Job, Transport};
 use crate::numbers::{compare, compare_bits, mix, pick, unpack};
 use crate::reference;
@@ -90,12 +90,11 @@ impl Rank {
 
     /// Every rank's `value`.
     pub fn gather(&self, value: u64) -> Vec<u64> {
-        let (group, dtype) = (Group::new(self.everyone()).unwrap(), DataType::Int64);
+        let (group, dtype) = (self.everyone(), DataType::Int64);
         let input = channels::Tensor::new(&value.to_le_bytes());
-        let output = channels::Tensor::unwritten(8 * group.size());
-        let base = sum_call(&group, &input, &output);
-        let call = Call { collective: Collective::AllGather, dtype, inner: 1, ..base };
-        self.steps.1.run(&call, Stream::DEFAULT).expect("another rank has stopped");
+        let output = channels::Tensor::unwritten(8 * group.len());
+        let layout = channels::row(Collective::AllGather, dtype, 1, &group);
+        channels::run(&self.steps.1, &layout, &input, &output).expect("another rank has stopped");
         unpack(dtype, &output.bytes()).collect()
     }
 
@@ -143,7 +142,7 @@ impl Rank {
 
     /// A context of the case's layer.
     pub fn plugin(&self, case: &Case) -> Plugin {
-        case.layer(self.job.size).attach()
+        case.context(self.job.size)
     }
 
     /// The arena must be uploaded before the call.
@@ -198,14 +197,13 @@ impl Rank {
         reference::verify(&staged.case, self.transport(), self.rank, &outputs).map(|()| outputs)
     }
 
-    /// Whether the fetched outputs are all NaN or zero. NCCL leaves them undefined.
+    /// Whether the fetched outputs are all NaN or zero.
     pub fn verify_poisoned(&mut self, staged: &Staged) -> Verdict {
         for (output, tensor) in self.outputs(staged)?.iter().zip(&staged.outputs) {
             let dtype = tensor.desc.dtype;
-            let poison = vec![if dtype.is_float() { 0xff } else { 0 }; output.len()];
-            if self.transport() != Transport::Nccl {
-                compare("a failed output", dtype, (output, &poison), |got, _| got.is_nan())?;
-            }
+            let has_nan = dtype.is_float() || dtype == DataType::Fp8;
+            let poison = vec![if has_nan { 0xff } else { 0 }; output.len()];
+            compare("a failed output", dtype, (output, &poison), |got, _| got.is_nan())?;
         }
         Ok(())
     }

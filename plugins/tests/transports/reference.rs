@@ -13,7 +13,10 @@ pub fn verify(
     rank: u32,
     outputs: &[Vec<u8>],
 ) -> Result<(), String> {
-    if case.is_norm() {
+    if case.is_chained {
+        compare_bits("the token", DataType::Int32, (outputs.last().unwrap(), &[0; 4]))?;
+    }
+    if case.has_norm {
         return verify_norm(case, transport, rank, outputs);
     }
     let op = case.collective.reduce_op();
@@ -45,7 +48,6 @@ pub fn expected(case: &Case, rank: u32) -> Vec<u8> {
                 AllToAll => case.x(case.group[piece], mine),
                 Broadcast(root) => case.x(root, all),
                 ScatterFromRoot(root) => case.x(root, mine),
-                AllReduceRmsNorm => unreachable!(),
             }
         })
     };
@@ -89,9 +91,9 @@ fn verify_norm(
     let (dtype, hidden) = (case.dtype, *case.dims.last().unwrap());
     let round = |value| widen(dtype, narrow(dtype, value));
     let new_residual = |index| {
-        let mut sum = reduce_floats(case, ReduceOp::Sum, index);
+        let mut sum = round(reduce_floats(case, ReduceOp::Sum, index));
         if case.norm.has_bias {
-            sum += widen(dtype, case.bias(index % hidden));
+            sum += widen(dtype, case.bias(rank, index % hidden));
         }
         round(round(sum) + widen(dtype, case.residual(rank, index)))
     };

@@ -16,12 +16,11 @@ const GROUPS: [[u32; 3]; 3] = [[0, 1, 2], [2, 0, 1], [1, 0, 2]];
 /// Few enough that a launch never waits for room in the driver's queue.
 const BATCH: u64 = 200;
 
-fn random_case(kinds: &[Collective], number: u64) -> Case {
+fn random_case(kinds: &[(Collective, bool)], number: u64) -> Case {
     let roll = |die: u64| mix(number, die);
-    let collective = pick(kinds, roll(0));
-    let is_norm = collective == Collective::AllReduceRmsNorm;
-    let types = if is_norm || collective.reduce_op().is_some() { 3 } else { 7 };
-    let types = if collective == SUM { 6 } else { types };
+    let (collective, has_norm) = pick(kinds, roll(0));
+    let types = if collective.reduce_op().is_some() { 3 } else { 7 };
+    let types = if collective == SUM && !has_norm { 6 } else { types };
     let dtype = pick(&DataType::ALL[..types], roll(1));
     // Checking takes the time, so most calls are small.
     let most_bits = match roll(2) % 10_000 {
@@ -34,20 +33,20 @@ fn random_case(kinds: &[Collective], number: u64) -> Case {
     let dims =
         [1 + roll(6) as usize % 2, if is_skewed { length } else { length.next_multiple_of(8) }];
     let case = Case::new(collective, dtype, &dims, &pick(&GROUPS, roll(7)));
-    Case { axis: 1, is_skewed, seed: number, ..case }
+    Case { axis: 1, is_skewed, seed: number, has_norm, ..case }
 }
 
 tests!(random_calls_with_random_delays: host, peer, shm);
 fn random_calls_with_random_delays(transport: Transport) {
     let calls = if transport == Transport::Host { 5000 } else { 1_000_000 };
-    let common = [SUM, Collective::AllReduceRmsNorm].repeat(8);
-    let kinds = [collectives(0), collectives(2), common].concat();
+    let mut kinds = [(SUM, false), (SUM, true)].repeat(8);
+    kinds.extend([0, 2].into_iter().flat_map(collectives).map(|it| (it, false)));
     let mut job = Job::new(transport, 3);
     job.settings.oneshot_bytes = Some(512);
     job.run(|rank| {
         rank.meet(&GROUPS[0]);
         let mut plugins = HashMap::new();
-        let layer = |case: &Case| (case.collective, case.group[0]);
+        let layer = |case: &Case| (case.collective, case.has_norm, case.group[0]);
         for first in (0..calls).step_by(BATCH as usize) {
             rank.arena.clear();
             let stage = |number| {

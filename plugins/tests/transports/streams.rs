@@ -150,10 +150,10 @@ fn engines_with_large_kernels_run_in_opposite_orders(transport: Transport) {
     });
 }
 
-tests!(two_calls_at_once_fail_the_group: host, peer, shm);
+tests!(two_calls_at_once_fail_the_group: host, peer, shm, nccl);
 fn two_calls_at_once_fail_the_group(transport: Transport) {
     let case = Case::sum(5000, &[0, 1]);
-    let phrases = ["at once", "`channel`", "--maxAuxStreams=0"];
+    let phrases = ["at once", "`channel`", "`has_after`"];
     Job::new(transport, 2).run(|rank| {
         rank.meet(&case.group);
         if rank.rank == 0 {

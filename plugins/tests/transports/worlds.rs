@@ -67,7 +67,7 @@ fn a_rank_that_rebinds_has_left_which_its_partner_logs_once() {
         // The length tells this failure from other tests' in the log.
         assert_fails(sum_many(&channels[0], vec![0, 1], 1.0, 4321), &["rank 1 has left"]);
     }
-    assert_eq!(log.count(Level::Error, &["1 x 4321", "rank 1 has left"]), 1);
+    assert_eq!(log.count(Level::Error, &["[4321]", "rank 1 has left"]), 1);
 }
 
 #[test]

@@ -6,7 +6,7 @@ use std::ffi::{c_ulong, c_void};
 use std::os::fd::OwnedFd;
 use std::ptr::null_mut;
 use std::sync::Arc;
-use std::sync::atomic::AtomicU32;
+use std::sync::atomic::{AtomicU32, Ordering};
 
 use cudarc::driver::sys;
 use rustix::fs::{MemfdFlags, SealFlags, fcntl_add_seals, ftruncate, memfd_create};
@@ -15,7 +15,7 @@ use rustix::mm::{Advice, MapFlags, ProtFlags, madvise, mmap, munmap};
 use rustix::process::{Resource, getrlimit};
 
 use super::{Context, driver};
-use crate::{Error, Result, Stream};
+use crate::{Error, Result};
 
 /// A range of host memory that is pinned, and mapped for one context's GPU.
 struct Registration {
@@ -58,6 +58,24 @@ pub(crate) struct HostPage {
 #[repr(align(4096))]
 pub(crate) struct Words(pub [AtomicU32; 1024]);
 
+impl Words {
+    /// The word at byte `offset`.
+    pub fn at(&self, offset: usize) -> &AtomicU32 {
+        &self.0[offset / size_of::<u32>()]
+    }
+
+    /// The words from byte `offset`. Nothing makes them one snapshot.
+    pub fn read<const COUNT: usize>(&self, offset: usize) -> [u32; COUNT] {
+        std::array::from_fn(|i| self.at(offset + i * size_of::<u32>()).load(Ordering::Acquire))
+    }
+
+    /// The same for a number in two words.
+    pub fn read_wide(&self, offset: usize) -> u64 {
+        let [low, high] = self.read(offset);
+        u64::from(high) << 32 | u64::from(low)
+    }
+}
+
 impl HostPage {
     pub fn new(context: Context) -> Result<Self> {
         let words = Arc::new(Words([const { AtomicU32::new(0) }; 1024]));
@@ -70,12 +88,6 @@ impl HostPage {
     /// The page as kernels address it.
     pub fn address(&self) -> u64 {
         self.registration.address
-    }
-
-    /// Queues a store to the first word. The caller keeps the page until that has run.
-    pub fn queue_store(&self, word: u32, stream: Stream) -> Result<()> {
-        // SAFETY: the word is mapped, and the host uses it only atomically.
-        unsafe { driver!(cuStreamWriteValue32_v2(stream.raw().cast(), self.address(), word, 0)) }
     }
 
     pub fn words(&self) -> Arc<Words> {

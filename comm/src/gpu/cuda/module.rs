@@ -9,7 +9,7 @@ use cudarc::driver::sys::CUfunction_attribute::{
     CU_FUNC_ATTRIBUTE_SHARED_SIZE_BYTES,
 };
 use cudarc::driver::sys::{self, CUlaunchAttributeID};
-use mdtrt_kernels::{BLOCK_WARPS, CUDA_MAJOR, Kernel, LANES};
+use mdtrt_kernels::{BLOCK_WARPS, CUDA_MAJOR, Kernel, LANES, variants};
 
 use super::{Context, driver};
 use crate::{Error, Result, Stream, lock};
@@ -73,8 +73,8 @@ impl Module {
             has_clusters: true,
             resident_warps: u32::MAX,
         };
-        for symbol in Kernel::symbols() {
-            let symbol = CString::new(symbol).expect("symbols hold no NUL");
+        for variant in variants() {
+            let symbol = CString::new(variant.entry_point().symbol).expect("symbols hold no NUL");
             let (mut function, mut version, mut shared, mut blocks) = (null_mut(), 0, 0, 0);
             let (ptx, size) = (CU_FUNC_ATTRIBUTE_PTX_VERSION, CU_FUNC_ATTRIBUTE_SHARED_SIZE_BYTES);
             let split = CU_FUNC_ATTRIBUTE_PREFERRED_SHARED_MEMORY_CARVEOUT;
@@ -108,9 +108,15 @@ impl Module {
     /// Queues `kernel`.
     ///
     /// # Safety
-    /// The module's context must be current. The kernel's parameters must suit `grid`, and every
-    /// address in them must stay valid until it has run.
-    pub unsafe fn launch(&self, kernel: Kernel, grid: Grid, stream: Stream) -> Result<()> {
+    /// The module's context must be current. `params` must be of the kernel's type and suit `grid`,
+    /// and every address in them must stay valid until it has run.
+    pub unsafe fn launch<Params>(
+        &self,
+        kernel: Kernel,
+        params: &Params,
+        grid: Grid,
+        stream: Stream,
+    ) -> Result<()> {
         let attribute = |id, words: [u32; 3]| {
             let mut value = sys::CUlaunchAttributeValue { pad: [0; 64] };
             let [x, y, z] = words;
@@ -141,8 +147,8 @@ impl Module {
             attrs: attributes.as_mut_ptr(),
             numAttrs: u32::from(self.has_clusters) + u32::from(grid.cluster_blocks > 1),
         };
-        let mut argument = kernel.argument().cast_mut().cast();
-        // SAFETY: `Kernel` pairs each function with its parameters, which the driver copies.
+        let mut argument = std::ptr::from_ref(params).cast_mut().cast();
+        // SAFETY: the caller's promise. The driver copies the parameters.
         unsafe { driver!(cuLaunchKernelEx(&config, function.raw, &mut argument, null_mut())) }
     }
 }

@@ -10,17 +10,13 @@ use libloading::os::unix::{Library, RTLD_LAZY};
 
 use super::WORKSPACE_BYTES;
 use crate::gpu::find::{functions, wheels};
-use crate::gpu::launch::address;
-use crate::{DataType, Error, Gemm, Result, Stream};
+use crate::{Call, DataType, Error, Operand, Result, Stream};
 
 const SONAMES: [&str; 2] = ["libcublasLt.so.13", "libcublasLt.so.12"];
 
 const COMPUTE_32F: c_int = 68;
 const OP_T: i32 = 1;
 const DESC_TRANSA: c_int = 3;
-const DESC_EPILOGUE: c_int = 7;
-const DESC_BIAS_POINTER: c_int = 8;
-const EPILOGUE_BIAS: u32 = 4;
 const DESC_A_SCALE_POINTER: c_int = 17;
 const DESC_B_SCALE_POINTER: c_int = 18;
 const PREF_MAX_WORKSPACE_BYTES: c_int = 1;
@@ -76,8 +72,6 @@ pub(super) struct Problem {
     pub sizes: [usize; 3],
     /// Of a, w and the product.
     pub alignments: [u32; 3],
-    /// Whether cuBLASLt adds the bias, which must then be aligned to 16 bytes.
-    pub adds_bias: bool,
 }
 
 /// A problem as cuBLASLt takes it.
@@ -157,7 +151,7 @@ impl Cublas {
         self.status(unsafe { setter(object, attribute, value, bytes) })
     }
 
-    fn describe(&self, problem: &Problem, gemm: &Gemm, into: &mut Described) -> Result<()> {
+    fn describe(&self, problem: &Problem, call: &Call, into: &mut Described) -> Result<()> {
         let (lt, Described { desc, layouts }) = (&self.functions, into);
         let (Problem { factors, product, .. }, [m, k, h]) = (*problem, problem.sizes);
         let matrices = [(factors, k, m), (factors, k, h), (product, h, m)];
@@ -167,13 +161,9 @@ impl Cublas {
         unsafe {
             self.status(init_desc(desc, size_of::<Desc>(), COMPUTE_32F, encode(DataType::Fp32)))?;
             self.set(set, desc, DESC_TRANSA, OP_T)?;
-            if let Some([a_scale, w_scale]) = gemm.scales {
-                self.set(set, desc, DESC_A_SCALE_POINTER, address(w_scale))?;
-                self.set(set, desc, DESC_B_SCALE_POINTER, address(a_scale))?;
-            }
-            if let Some(bias) = gemm.bias.filter(|_| problem.adds_bias) {
-                self.set(set, desc, DESC_EPILOGUE, EPILOGUE_BIAS)?;
-                self.set(set, desc, DESC_BIAS_POINTER, address(bias))?;
+            if call.desc.has_gemm_scales() {
+                self.set(set, desc, DESC_A_SCALE_POINTER, call.address(Operand::WScale))?;
+                self.set(set, desc, DESC_B_SCALE_POINTER, call.address(Operand::AScale))?;
             }
             layouts.iter_mut().zip(matrices).try_for_each(|(layout, (dtype, rows, columns))| {
                 let (init, bytes) = (lt.cublasLtMatrixLayoutInit_internal, size_of::<Layout>());
@@ -184,9 +174,9 @@ impl Cublas {
     }
 
     /// The heuristic's first choice.
-    pub fn choose(&self, problem: &Problem, gemm: &Gemm) -> Result<Algorithm> {
+    pub fn choose(&self, problem: &Problem, call: &Call) -> Result<Algorithm> {
         let (lt, mut described) = (&self.functions, Described::default());
-        self.describe(problem, gemm, &mut described)?;
+        self.describe(problem, call, &mut described)?;
         let Described { desc, layouts: [a, w, product] } = &described;
         let (wish, set) = (&mut Preference::default(), lt.cublasLtMatmulPreferenceSetAttribute);
         let (mut best, mut count) = (HeuristicResult::default(), 0);
@@ -205,7 +195,7 @@ impl Cublas {
         (count > 0).then_some(best.algorithm).ok_or_else(|| Error::environment(none))
     }
 
-    /// Queues the product. With a bias that cuBLASLt does not add, adds to what is there.
+    /// Queues the GEMM of `call` into its x.
     ///
     /// # Safety
     /// The handle's context must be current, and all memory must stay valid until this has run.
@@ -213,25 +203,25 @@ impl Cublas {
         &self,
         problem: &Problem,
         algorithm: &Algorithm,
-        gemm: &Gemm,
-        product: Address,
+        call: &Call,
         workspace: Address,
         stream: Stream,
     ) -> Result<()> {
         let mut described = Described::default();
-        self.describe(problem, gemm, &mut described)?;
+        self.describe(problem, call, &mut described)?;
         let Described { desc, layouts: [a_layout, w_layout, layout] } = &described;
+        let product = call.address(Operand::X);
         // SAFETY: the caller's promise.
         self.status(unsafe {
             (self.functions.cublasLtMatmul)(
                 self.handle,
                 desc,
                 &1.0,
-                address(gemm.w),
+                call.address(Operand::W),
                 w_layout,
-                address(gemm.a),
+                call.address(Operand::A),
                 a_layout,
-                &f32::from(gemm.bias.is_some() && !problem.adds_bias),
+                &0.0,
                 product,
                 layout,
                 product,

@@ -6,11 +6,9 @@ use std::collections::HashMap;
 use std::sync::{Arc, Mutex};
 
 use cublas::{Algorithm, Cublas, Problem};
-use mdtrt_kernels::{CopyParams, Region};
 
 use super::cuda::{Context, Module, fill};
-use super::launch::{address, copy};
-use crate::{Buffer, Call, DataType, Error, Gemm, Result, Stream, lock};
+use crate::{Call, DataType, Error, Local, Operand, Result, Stream, lock};
 
 /// What NVIDIA advises for its newest GPUs.
 pub(super) const WORKSPACE_BYTES: usize = 32 << 20;
@@ -44,70 +42,49 @@ impl Multiplier {
         Ok(multiplier)
     }
 
-    /// Queues the product into `call`'s input, which is not empty.
+    /// Queues the GEMM of `call` into its x, which is not empty.
     ///
     /// # Safety
-    /// Runs within [`Context::aside`]. Both must be validated, and the input must be writable.
-    /// `workspace` must have [`WORKSPACE_BYTES`] that only `stream` uses until this has run.
-    pub unsafe fn queue(
-        &self,
-        gemm: &Gemm,
-        call: &Call,
-        workspace: u64,
-        stream: Stream,
-    ) -> Result<()> {
-        let mut problem = self.problem(gemm, call)?;
-        let with_bias = problem.adds_bias.then(|| self.algorithm(&problem, gemm).ok()).flatten();
-        problem.adds_bias = with_bias.is_some();
-        // Otherwise the product is added to rows of the bias, and may be rounded before that too.
-        if let Some(bias) = gemm.bias.filter(|_| !problem.adds_bias) {
-            let run = bias.len() as u64;
-            let input = Region { address: address(bias), run, ..Region::default() };
-            let output = Region { address: address(call.input), ..Region::default() };
-            let params = CopyParams { input, output, bytes: call.input.len() as u64 };
-            // SAFETY: with no stride, every run is read from the bias.
-            unsafe { copy(&self.module, &params, 1, stream) }?;
-        } else if gemm.depth == 0 {
-            fill(call.input, 0, stream)?;
+    /// Runs within [`Context::aside`]. `call` must have been given a writable x. `workspace` must
+    /// have [`WORKSPACE_BYTES`] that only `stream` uses until this has run.
+    pub unsafe fn queue(&self, call: &Call, workspace: u64, stream: Stream) -> Result<()> {
+        let problem = self.problem(call)?;
+        if call.desc.local.k == 0 {
+            return fill(call.buffer(Operand::X), 0, stream);
         }
-        if gemm.depth == 0 {
-            return Ok(());
-        }
-        let algorithm = with_bias.map_or_else(|| self.algorithm(&problem, gemm), Ok)?;
-        let product = address(call.input);
+        let algorithm = self.algorithm(&problem, call)?;
         // SAFETY: the caller's promise, and the problem describes these tensors.
-        unsafe { self.cublas.multiply(&problem, &algorithm, gemm, product, workspace, stream) }
+        unsafe { self.cublas.multiply(&problem, &algorithm, call, workspace, stream) }
     }
 
-    fn problem(&self, gemm: &Gemm, call: &Call) -> Result<Problem> {
-        let is_fp8 = gemm.dtype == DataType::Fp8;
-        check_capability(gemm.dtype, self.capability)?;
-        for scale in gemm.scales.into_iter().flatten() {
-            alignment("a scale", scale, size_of::<f32>())?;
+    fn problem(&self, call: &Call) -> Result<Problem> {
+        let Local { gemm_type, k, .. } = call.desc.local;
+        check_capability(gemm_type, self.capability)?;
+        for scale in [Operand::AScale, Operand::WScale] {
+            alignment(scale.name(), call.address(scale), size_of::<f32>())?;
         }
-        let needs = |dtype: DataType| if is_fp8 { 16 } else { dtype.bytes(1) };
+        let of = |name, operand| {
+            let width = call.desc.dtype_of(operand).bytes(1);
+            alignment(
+                name,
+                call.address(operand),
+                if gemm_type == DataType::Fp8 { 16 } else { width },
+            )
+        };
         Ok(Problem {
-            factors: gemm.dtype,
-            product: call.dtype,
-            sizes: [call.outer, gemm.depth, call.inner],
-            alignments: [
-                alignment("a", gemm.a, needs(gemm.dtype))?,
-                alignment("w", gemm.w, needs(gemm.dtype))?,
-                alignment("the output", call.input, needs(call.dtype))?,
-            ],
-            // An fp32 bias does not come with every type of factor.
-            adds_bias: call.dtype != DataType::Fp32
-                && gemm.depth > 0
-                && gemm.bias.is_some_and(|bias| address(bias).is_multiple_of(16)),
+            factors: gemm_type,
+            product: call.desc.dtype,
+            sizes: [call.outer, k as usize, call.inner],
+            alignments: [of("a", Operand::A)?, of("w", Operand::W)?, of("the output", Operand::X)?],
         })
     }
 
-    fn algorithm(&self, problem: &Problem, gemm: &Gemm) -> Result<Algorithm> {
+    fn algorithm(&self, problem: &Problem, call: &Call) -> Result<Algorithm> {
         let mut algorithms = lock(&self.algorithms);
         if let Some(algorithm) = algorithms.get(problem) {
             return Ok(*algorithm);
         }
-        let algorithm = self.cublas.choose(problem, gemm).map_err(|error| {
+        let algorithm = self.cublas.choose(problem, call).map_err(|error| {
             let (Problem { factors, product, .. }, [m, k, h]) = (problem, problem.sizes);
             error.within(format_args!("{factors} [{m}, {k}] times [{h}, {k}] to {product}"))
         })?;
@@ -129,9 +106,8 @@ fn check_capability(factors: DataType, (major, minor): (i32, i32)) -> Result<()>
     )))
 }
 
-/// The buffer's alignment, as far as cuBLASLt cares. It must be at least `needs` bytes.
-fn alignment(name: &str, buffer: Buffer, needs: usize) -> Result<u32> {
-    let has = address(buffer);
+/// An address's alignment, as far as cuBLASLt cares. It must be at least `needs` bytes.
+fn alignment(name: &str, has: u64, needs: usize) -> Result<u32> {
     if has.is_multiple_of(needs as u64) {
         return Ok(1 << (has | 256).trailing_zeros());
     }

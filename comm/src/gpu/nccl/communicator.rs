@@ -4,50 +4,53 @@ use std::ffi::{c_int, c_void};
 use std::sync::atomic::{AtomicBool, AtomicPtr, Ordering};
 use std::sync::{Arc, Mutex};
 
-use super::exit;
-use super::library::{Comm, Config, IN_PROGRESS, Id, Nccl, SUCCESS, Version};
+use super::library::{Comm, Config, IN_PROGRESS, Id, Nccl, SUCCESS};
 use super::schedule::{Reduction, Scheduler, Step, Transfer};
 use super::window::Window;
+use super::{exit, guard};
 use crate::gpu::cuda::{HostPage, Module, PrivateStream, Scratch, fill};
 use crate::gpu::gemm::WORKSPACE_BYTES;
-use crate::gpu::launch::copy;
+use crate::gpu::local::{copy, map};
 use crate::{Buffer, DataType, ReduceOp, Result, Stream, lock};
 
 const STAGING_BYTES: usize = 48 << 20;
 const _: () = assert!(STAGING_BYTES >= WORKSPACE_BYTES, "products use it as their workspace");
 /// `ncclUint8`, for data that only moves.
 const BYTE: c_int = 1;
-/// Only `ncclCommInitRankConfig` can be aborted. Before this version it works on a thread of its
-/// own, whose CUDA calls would spoil a graph that is being captured.
-const ABORTS_JOINING: Version = Version(22803);
 
 pub(super) struct Communicator {
     pub module: Arc<Module>,
     pub scheduler: Scheduler,
-    /// Where the stream reports its progress.
+    /// The address of the guard's state.
+    pub guard_state: u64,
+    /// Where the guard reports.
     pub page: HostPage,
     pub window: Mutex<Window>,
     nccl: Nccl,
     /// NCCL writes this early in `join`, so that another thread can abort that.
     handle: AtomicPtr<c_void>,
     has_tried_joining: AtomicBool,
-    _staging: Scratch,
+    _memory: Scratch,
 }
 
 impl Communicator {
     /// Allocates, and does not communicate.
     pub fn new(nccl: Nccl, module: Arc<Module>, index: usize, members: usize) -> Result<Self> {
-        let staging = Scratch::new(module.context(), STAGING_BYTES)?;
-        Ok(Self {
-            scheduler: Scheduler { index, members, staging: staging.addresses() },
+        let memory = Scratch::new(module.context(), STAGING_BYTES + guard::STATE_BYTES)?;
+        let start = memory.addresses().start;
+        let guard_state = start + STAGING_BYTES as u64;
+        let this = Self {
+            scheduler: Scheduler { index, members, staging: start..guard_state },
+            guard_state,
             page: HostPage::new(module.context())?,
             window: Mutex::default(),
             module,
             nccl,
             handle: AtomicPtr::default(),
             has_tried_joining: false.into(),
-            _staging: staging,
-        })
+            _memory: memory,
+        };
+        guard::reset(&this).map(|()| this)
     }
 
     pub fn nccl(&self) -> &Nccl {
@@ -65,12 +68,8 @@ impl Communicator {
             (&self.nccl.functions, self.handle.as_ptr(), Config::BLOCKING);
         self.module.context().aside(|| {
             // SAFETY: NCCL reads one configuration, and writes one handle.
-            let code = unsafe {
-                match self.nccl.version >= ABORTS_JOINING {
-                    true => (nccl.ncclCommInitRankConfig)(handle, members, id, index, &mut config),
-                    false => (nccl.ncclCommInitRank)(handle, members, id, index),
-                }
-            };
+            let code =
+                unsafe { (nccl.ncclCommInitRankConfig)(handle, members, id, index, &mut config) };
             let joined = self.settle(code);
             exit::register();
             self.has_tried_joining.store(true, Ordering::Release);
@@ -92,6 +91,9 @@ impl Communicator {
             match step {
                 Step::Copy { params, pieces } => {
                     return copy(&self.module, &params, pieces, stream);
+                }
+                Step::Convert { variant, params, pieces } => {
+                    return map(&self.module, variant, &params, pieces, stream);
                 }
                 Step::Zero { address, bytes } => {
                     return fill(Buffer::new(address as *const c_void, bytes), 0, stream);
@@ -154,11 +156,10 @@ impl Communicator {
 
     /// Whether an abort now would leave `join` the memory that it uses.
     pub fn can_abort(&self) -> bool {
-        self.has_tried_joining.load(Ordering::Acquire)
-            || (self.nccl.version >= ABORTS_JOINING && !self.handle().is_null())
+        self.has_tried_joining.load(Ordering::Acquire) || !self.handle().is_null()
     }
 
-    /// Ends NCCL's waits, on the GPU and on other threads. From NCCL 2.22, the group that this
+    /// Ends NCCL's waits, on the GPU and on other threads. The group that this
     /// opens delays the freeing, which would pull the communicator from under those threads.
     ///
     /// # Safety

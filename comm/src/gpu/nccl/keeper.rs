@@ -68,6 +68,7 @@ fn keep(
     }
     let aborts = has_failed();
     if aborts {
+        monitor.progress.halt();
         thread::sleep(NOTICE);
         while !communicator.can_abort() && !joiner.is_finished() {
             thread::sleep(POLL);

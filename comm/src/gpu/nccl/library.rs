@@ -23,11 +23,12 @@ type Address = u64;
 pub(super) const SUCCESS: c_int = 0;
 pub(super) const IN_PROGRESS: c_int = 7;
 
-/// As `ncclGetVersion`: 21805 is 2.18.5.
+/// As `ncclGetVersion`: 22809 is 2.28.9.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub(crate) struct Version(pub c_int);
 
-const OLDEST: Version = Version(21800);
+/// Earlier versions set up on a thread of their own, whose CUDA calls would spoil a capture.
+const OLDEST: Version = Version(22800);
 
 impl fmt::Display for Version {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
@@ -42,7 +43,7 @@ impl fmt::Display for Version {
 #[repr(C)]
 pub(super) struct Id([u64; 16]);
 
-/// The `ncclConfig_t` of the oldest NCCL. Later ones read its size and fill in the rest.
+/// The `ncclConfig_t` of NCCL 2.18. Later ones read its size and fill in the rest.
 #[repr(C)]
 pub(super) struct Config {
     size: usize,
@@ -63,7 +64,7 @@ impl Config {
     pub const BLOCKING: Self = Self {
         size: size_of::<Self>(),
         magic: 0xcafe_beef,
-        version: OLDEST.0 as c_uint,
+        version: 21800,
         blocking: 1,
         cluster_size_and_block_limits: [Self::UNSET; 3],
         net_name: std::ptr::null(),
@@ -77,7 +78,6 @@ functions! {
     ncclGetErrorString(c_int) -> *const c_char;
     ncclGetLastError(Comm) -> *const c_char;
     ncclGetUniqueId(*mut Id) -> c_int;
-    ncclCommInitRank(*mut Comm, c_int, Id, c_int) -> c_int;
     ncclCommInitRankConfig(*mut Comm, c_int, Id, c_int, *mut Config) -> c_int;
     ncclCommGetAsyncError(Comm, *mut c_int) -> c_int;
     ncclCommAbort(Comm) -> c_int;
@@ -91,10 +91,6 @@ functions! {
     ncclBroadcast(Address, Address, usize, c_int, c_int, Comm, Queue) -> c_int;
     ncclSend(Address, usize, c_int, c_int, Comm, Queue) -> c_int;
     ncclRecv(Address, usize, c_int, c_int, Comm, Queue) -> c_int;
-}
-
-functions! {
-    WindowFunctions:
     ncclMemAlloc(*mut Address, usize) -> c_int;
     ncclMemFree(Address) -> c_int;
     ncclCommWindowRegister(Comm, Address, usize, *mut *mut c_void, c_int) -> c_int;
@@ -106,8 +102,6 @@ pub(crate) struct Nccl {
     pub version: Version,
     pub file: PathBuf,
     pub(super) functions: Functions,
-    /// From NCCL 2.27.
-    pub(super) window_functions: Option<WindowFunctions>,
 }
 
 impl Nccl {
@@ -149,9 +143,8 @@ impl Nccl {
                 return Err(format!("{} is NCCL {version}, which is too old", file.display()));
             }
             let functions = Functions::of(&library).map_err(text)?;
-            let window_functions = WindowFunctions::of(&library).ok();
             library.into_raw();
-            Ok(Self { version, file, functions, window_functions })
+            Ok(Self { version, file, functions })
         }
     }
 
@@ -188,7 +181,7 @@ mod tests {
             let settings = Settings { nccl: Some(file.into()), ..Settings::default() };
             let error = Nccl::find(&settings).err().unwrap().to_string();
             assert!(error.starts_with("MDTRT_NCCL: ") && error.contains(cause), "{error}");
-            assert!(error.contains("install NCCL 2.18.0 or later"), "{error}");
+            assert!(error.contains("install NCCL 2.28.0 or later"), "{error}");
         }
     }
 }

@@ -1,35 +1,38 @@
-//! The `nccl` transport: NCCL moves and reduces, and our kernels rearrange and normalise.
+//! The `nccl` transport: NCCL moves and reduces, and our kernels check, rearrange and normalise.
 
 mod communicator;
 mod exit;
+mod guard;
 mod keeper;
-mod ledger;
 mod library;
 mod monitor;
+mod progress;
 mod schedule;
 mod window;
 
 use std::sync::{Arc, Mutex, Weak};
 
 use communicator::Communicator;
+use guard::Guard;
 use keeper::Kept;
 use library::Id;
 pub(crate) use library::Nccl;
-use mdtrt_kernels::{CopyParams, Region};
+use mdtrt_kernels::{CopyParams, Route};
 use monitor::Monitor;
 use schedule::{Reduction, Step, Transfer};
 use window::WINDOW_BYTES;
 
 use super::cuda::Module;
 use super::gemm::Multiplier;
-use super::launch::{Launch, address, copy, local_route, run_bytes};
+use super::launch::Launch;
 use super::lease::Lease;
+use super::local::{add_bias, contiguous, copy};
 use super::plan::{Fabric, Planner};
 use super::{Gpu, agree};
 use crate::health::Health;
 use crate::rendezvous::Mesh;
 use crate::transport::{StaleGraphs, Transport};
-use crate::{Buffer, Call, Error, Gemm, ReduceOp, Result, Settings, Stream, lock, settings};
+use crate::{Buffer, Call, Error, Operand, ReduceOp, Result, Settings, Stream, lock, settings};
 
 pub(super) struct NcclTransport {
     kept: Lease<Kept>,
@@ -68,61 +71,82 @@ impl NcclTransport {
         self.kept.resources().communicator.nccl()
     }
 
-    /// Runs `queue` in this thread's turn, within the lease and [`Context::aside`], while the
-    /// monitor watches. It is told whether the stream is being captured.
+    /// Queues all of `call` that lies between the guard's two kernels.
+    ///
+    /// # Safety
+    /// This must run in the thread's turn, within the lease and [`Context::aside`].
     ///
     /// [`Context::aside`]: super::cuda::Context::aside
-    fn watched(
+    unsafe fn queue(
         &self,
+        on: &Communicator,
+        guard: &mut Guard,
         call: &Call,
         stream: Stream,
-        queue: impl FnOnce(&Communicator, bool) -> Result<()>,
     ) -> Result<()> {
-        let _turn = lock(&self.turn);
-        self.monitor.health.check()?;
-        self.kept.queue(stream, |Kept { communicator: on, .. }, is_captured| {
-            on.module.context().aside(|| {
-                self.monitor.queue(call, is_captured, |ticket| {
-                    on.page.queue_store(ticket, stream)?;
-                    queue(on, is_captured)?;
-                    on.page.queue_store(0, stream)
+        // SAFETY: the caller's promise. The steps use the call's tensors, and the window and the
+        // staging buffer, which the lease keeps. Each user of those ends before the next begins.
+        unsafe {
+            let is_fused = call.desc.fusion.is_some();
+            let in_place = if is_fused { call.with_x(call.buffer(call.result())) } else { *call };
+            let sum = |guard: &mut Guard, call: &Call| {
+                on.scheduler.call(call, &mut |step| guard.queue(step))?;
+                self.finish(on, &in_place, stream)
+            };
+            if !call.desc.fusion.has_gemm || call.piece_bytes() == 0 {
+                return sum(guard, call);
+            }
+            let (multiplier, workspace) = (Multiplier::of(&on.module)?, on.scheduler.staging.start);
+            // Loading cuBLASLt or its kernels can outlast the notice that an abort gives.
+            self.monitor.health.check()?;
+            let multiply = |call: &Call| {
+                multiplier.queue(call, workspace, stream).and(self.monitor.health.check())
+            };
+            let window = lock(&on.window).open(on, call.group.members()[on.scheduler.index])?;
+            let fitting = WINDOW_BYTES / call.run_bytes();
+            let Some(window) = window.filter(|_| fitting > 0) else {
+                multiply(&in_place)?;
+                return sum(guard, &in_place);
+            };
+            (0..call.outer).step_by(fitting).try_for_each(|first| {
+                call.with_rows(first..call.outer.min(first + fitting), |rows| {
+                    let bytes = rows.piece_bytes();
+                    let rows = &rows.with_x(Buffer::new(window as *const _, bytes));
+                    multiply(rows)?;
+                    let sum = Reduction { dtype: call.desc.dtype, op: ReduceOp::Sum };
+                    guard.queue(Step::AllReduce(
+                        Transfer { from: window, to: window, bytes },
+                        sum,
+                    ))?;
+                    self.finish(on, rows, stream)
                 })
             })
-        })
-    }
-
-    /// # Safety
-    /// `call` must be validated, and this must run within `watched`.
-    unsafe fn queue(&self, on: &Communicator, call: &Call, stream: Stream) -> Result<()> {
-        // SAFETY: the steps use the call's tensors and the leased staging buffer.
-        unsafe {
-            on.scheduler.call(call, &mut |step| on.queue(step, stream))?;
-            self.finish(on, &Call { input: call.sum(), ..*call }, stream)
         }
     }
 
-    /// Makes the outputs from the sum, which is the input of `summed`.
+    /// Makes the outputs of a fused call from the sum, which is the x of `summed`.
     ///
     /// # Safety
     /// As for `queue`.
     unsafe fn finish(&self, on: &Communicator, summed: &Call, stream: Stream) -> Result<()> {
-        let bytes = summed.piece_bytes();
-        let [input, output] = [summed.input, summed.output]
-            .map(|buffer| Region { address: address(buffer), ..Region::default() });
-        // SAFETY: a local route has no addresses, and a lane reads its input before it writes there.
+        let (fusion, bytes) = (&summed.desc.fusion, summed.piece_bytes() as u64);
+        if !fusion.is_some() || bytes == 0 {
+            return Ok(());
+        }
+        let [input, output] = [Operand::X, Operand::Y].map(|it| contiguous(summed.address(it)));
+        // SAFETY: a route with one member has no addresses, and a lane reads its input before it
+        // writes there.
         unsafe {
-            match summed.norm {
-                Some(_) if bytes > 0 => {
-                    let rows = summed.outer as u64;
-                    let plan = &self.planner.plan(summed.collective, rows, run_bytes(summed));
-                    let route = local_route(summed.dtype, plan);
-                    Launch::new(summed, plan, route)?.queue(&on.module, summed, stream)
-                }
-                None if input.address != output.address => {
-                    copy(&on.module, &CopyParams { input, output, bytes: bytes as u64 }, 1, stream)
-                }
-                _ => Ok(()),
+            if fusion.norm.is_some() {
+                let plan = &self.planner.plan(summed);
+                let alone =
+                    Route { members: 1, depth: plan.depth, first_slots: 1, ..Route::default() };
+                return Launch::new(summed, plan, alone)?.queue(&on.module, summed, stream);
             }
+            if input.address != output.address {
+                copy(&on.module, &CopyParams { input, output, bytes }, 1, stream)?;
+            }
+            add_bias(&on.module, summed, stream)
         }
     }
 }
@@ -160,44 +184,36 @@ impl Transport for NcclTransport {
     }
 
     fn run(&self, call: &Call, stream: Stream) -> Result<()> {
-        // SAFETY: the channel has validated the call.
-        self.watched(call, stream, |on, _| unsafe { self.queue(on, call, stream) })
-    }
-
-    fn run_gemm(&self, gemm: &Gemm, call: &Call, stream: Stream) -> Result<()> {
-        // SAFETY: the channel has validated both. The lease keeps the window and the staging
-        // buffer, and each user of either ends before the next begins.
-        self.watched(call, stream, |on, is_captured| unsafe {
-            let (multiplier, workspace) = (Multiplier::of(&on.module)?, on.scheduler.staging.start);
-            // Loading cuBLASLt or its kernels can outlast the notice that an abort gives.
-            self.monitor.health.check()?;
-            let multiply = |gemm: &Gemm, call: &Call| {
-                multiplier.queue(gemm, call, workspace, stream).and(self.monitor.health.check())
+        let _turn = lock(&self.turn);
+        self.monitor.check().and(self.monitor.health.check())?;
+        self.monitor.progress.remember(&call.group);
+        self.kept.queue(stream, |Kept { communicator: on, .. }| {
+            let mut guard = Guard::new(on, call, stream);
+            let header = guard.params().header;
+            // SAFETY: this is the thread's turn, within the lease and `aside`.
+            let queue = || unsafe {
+                guard.begin()?;
+                self.monitor.check_presence()?;
+                self.queue(on, &mut guard, call, stream)?;
+                guard.end()
             };
-            let rank = call.group.members()[on.scheduler.index];
-            let window = lock(&on.window).open(on, rank, is_captured)?;
-            let fitting = WINDOW_BYTES / call.dtype.bytes(call.inner);
-            let Some(window) = window.filter(|_| fitting > 0) else {
-                multiply(gemm, call)?;
-                return self.queue(on, call, stream);
-            };
-            (0..call.outer).step_by(fitting).try_for_each(|first| {
-                let (gemm, piece) = gemm.rows(call, first..call.outer.min(first + fitting));
-                let bytes = piece.piece_bytes();
-                let piece = Call { input: Buffer::new(window as *const _, bytes), ..piece };
-                multiply(&gemm, &piece)?;
-                let sum = Reduction { dtype: call.dtype, op: ReduceOp::Sum };
-                on.queue(
-                    Step::AllReduce(Transfer { from: window, to: window, bytes }, sum),
-                    stream,
-                )?;
-                self.finish(on, &piece, stream)
-            })
+            on.module.context().aside(|| self.monitor.queue(header, queue))
         })
     }
 
+    fn refresh(&self) {
+        let _ = self.monitor.check();
+    }
+
+    fn halt(&self) {
+        self.monitor.progress.halt();
+    }
+
     fn revoke(&self) -> Option<Weak<dyn StaleGraphs>> {
-        self.monitor.revoke();
+        self.monitor.progress.revoke();
+        if let Err(error) = guard::close(&self.kept.resources().communicator) {
+            log::warn!("graphs captured before the rebinding may still send: {error}");
+        }
         Some(Arc::downgrade(&self.monitor) as _)
     }
 }

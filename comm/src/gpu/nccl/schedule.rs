@@ -6,16 +6,22 @@
 
 use std::ops::Range;
 
-use mdtrt_kernels::{CopyParams, Region, VECTOR_BYTES};
+use mdtrt_kernels::{CopyParams, MapParams, Region, VECTOR_BYTES, Variant};
 
-use crate::gpu::launch::region;
-use crate::{Buffer, Call, Collective, DataType, ReduceOp, Result};
+use crate::gpu::launch::{combine, element, region};
+use crate::{Call, Collective, DataType, Operand, ReduceOp, Result};
 
 /// What a member queues. A `root` or `peer` is a member index.
 #[derive(Clone, Copy, Debug)]
 pub(super) enum Step {
     Copy {
         params: CopyParams,
+        pieces: usize,
+    },
+    /// A copy between floats and their keys.
+    Convert {
+        variant: Variant,
+        params: MapParams,
         pieces: usize,
     },
     Zero {
@@ -47,6 +53,18 @@ pub(super) enum Step {
         peer: usize,
     },
     GroupEnd,
+}
+
+impl Step {
+    /// Whether NCCL has no part in it.
+    pub fn is_local(&self) -> bool {
+        matches!(self, Self::Copy { .. } | Self::Convert { .. } | Self::Zero { .. })
+    }
+
+    /// Whether a [`Step::GroupEnd`] is still to come after it.
+    pub fn continues_group(&self) -> bool {
+        matches!(self, Self::GroupStart | Self::Send { .. } | Self::Receive { .. })
+    }
 }
 
 /// An operation's buffers, and the length of one piece.
@@ -81,17 +99,18 @@ struct Side {
     pieces: usize,
     /// Where NCCL finds the pieces, by member index, unless it can use the tensor.
     staged: Option<u64>,
+    /// How many times as long the pieces are there.
+    growth: usize,
 }
 
 impl Scheduler {
     /// The steps of `call`. A norm's end with the sum in its new residual.
     pub fn call(&self, call: &Call, sink: Sink) -> Result<()> {
-        let (collective, bytes) = (call.collective, call.piece_bytes());
-        let result = call.sum();
+        let (collective, bytes) = (call.desc.collective, call.piece_bytes());
         let rank = call.group.members()[self.index];
         let (sends, receives) = (collective.sends(rank), collective.receives(rank));
 
-        let (window, input, output) = self.lay_out(call, result);
+        let (window, input, output) = self.lay_out(call);
         for first in (0..bytes).step_by(window) {
             let window = first..bytes.min(first + window);
             if sends {
@@ -103,12 +122,7 @@ impl Scheduler {
             }
         }
         if !receives && bytes > 0 {
-            sink(Step::Zero { address: output.tensor.address, bytes: result.len() })?;
-        }
-        // No member may finish a call that another has not begun: only then does a departure
-        // during a long wait prove that the call cannot end.
-        if bytes == 0 || collective.root().is_some() {
-            sink(self.idle_sum(size_of::<i32>()))?;
+            sink(Step::Zero { address: output.tensor.address, bytes: call.bytes(Operand::Y) })?;
         }
         Ok(())
     }
@@ -142,31 +156,33 @@ impl Scheduler {
     }
 
     /// The most bytes of a piece in one window, and both sides.
-    fn lay_out(&self, call: &Call, result: Buffer) -> (usize, Side, Side) {
-        let collective = call.collective;
+    fn lay_out(&self, call: &Call) -> (usize, Side, Side) {
+        let (collective, width) = (call.desc.collective, call.desc.dtype.bytes(1));
+        let growth = if needs_keys(call) { size_of::<i32>() / width } else { 1 };
         let pieces = |is_whole| if is_whole { self.members } else { 1 };
         let (splits, joins) = (collective.splits_input(), collective.joins_output());
         let room = (self.staging.end - self.staging.start) as usize;
-        let fitting = room / (pieces(splits) + pieces(joins)) / VECTOR_BYTES as usize;
+        let fitting = room / (pieces(splits) + pieces(joins)) / growth / VECTOR_BYTES as usize;
         let fitting = fitting * VECTOR_BYTES as usize;
 
         // These take a whole as one buffer. The others send and receive each piece by itself.
         let is_packed = matches!(collective, Collective::AllGather | Collective::ReduceScatter(_));
-        let is_scattered = call.outer > 1 || (is_packed && !call.group.ranks().is_sorted());
+        let is_scattered = call.outer > 1 || (is_packed && !call.group.is_ascending());
         // Any member may have to stage a reduction, for its alignment.
         let reduces = collective.reduce_op().is_some();
         let may_stage = reduces || (is_scattered && (splits || joins));
         let window = if may_stage { fitting } else { call.piece_bytes().max(1) };
         let is_cut = is_packed && call.piece_bytes() > window;
 
-        let side = |buffer: Buffer, is_whole: bool, offset: usize| {
-            let tensor = region(call, buffer, is_whole);
-            let is_askew = reduces && !tensor.address.is_multiple_of(call.dtype.bytes(1) as u64);
-            let is_staged = is_askew || (is_whole && (is_scattered || is_cut));
+        let side = |operand, is_whole: bool, offset: usize| {
+            let tensor = Region { address: call.address(operand), ..region(call, is_whole) };
+            let is_askew = reduces && !tensor.address.is_multiple_of(width as u64);
+            let is_staged = is_askew || needs_keys(call) || (is_whole && (is_scattered || is_cut));
             let staged = is_staged.then_some(self.staging.start + offset as u64);
-            Side { tensor, pieces: pieces(is_whole), staged }
+            Side { tensor, pieces: pieces(is_whole), staged, growth }
         };
-        (window, side(call.input, splits, 0), side(result, joins, pieces(splits) * fitting))
+        let output = side(call.result(), joins, pieces(splits) * fitting * growth);
+        (window, side(Operand::X, splits, 0), output)
     }
 
     fn exchange(
@@ -179,14 +195,15 @@ impl Scheduler {
     ) -> Result<()> {
         let index_of = |rank| call.group.members().partition_point(|&member| member < rank);
         let (from, to) = (input.address(window, 0, 0), output.address(window, 0, 0));
-        let (bytes, collective) = (window.len(), call.collective);
+        let (bytes, collective) = (window.len() * input.growth, call.desc.collective);
         let transfer = Transfer { from, to, bytes };
         let op = collective.reduce_op().unwrap_or(ReduceOp::Sum);
-        let reduction = Reduction { dtype: call.dtype, op };
+        let reduction = Reduction {
+            dtype: if needs_keys(call) { DataType::Int32 } else { call.desc.dtype },
+            op,
+        };
         match collective {
-            Collective::AllReduce(_) | Collective::AllReduceRmsNorm => {
-                sink(Step::AllReduce(transfer, reduction))
-            }
+            Collective::AllReduce(_) => sink(Step::AllReduce(transfer, reduction)),
             Collective::ReduceScatter(_) => sink(Step::ReduceScatter(transfer, reduction)),
             Collective::ReduceToRoot(_, root) => {
                 sink(Step::Reduce { transfer, reduction, root: index_of(root) })
@@ -215,12 +232,18 @@ impl Scheduler {
     }
 }
 
+/// Whether NCCL must reduce integers in place of the floats. `local.cuh` says why.
+fn needs_keys(call: &Call) -> bool {
+    let op = call.desc.collective.reduce_op();
+    call.desc.dtype.is_float() && matches!(op, Some(ReduceOp::Min | ReduceOp::Max))
+}
+
 impl Side {
     /// Where NCCL finds `window` of the piece for the member with this position and index.
     fn address(&self, window: &Range<usize>, position: usize, index: usize) -> u64 {
         let Region { address, piece_stride, .. } = self.tensor;
         match self.staged {
-            Some(start) => start + (index % self.pieces * window.len()) as u64,
+            Some(start) => start + (index % self.pieces * window.len() * self.growth) as u64,
             None => address + position as u64 * piece_stride + window.start as u64,
         }
     }
@@ -231,15 +254,28 @@ impl Side {
             return Ok(());
         }
         let bytes = window.len() as u64;
-        let pieces = if call.group.ranks().is_sorted() { self.pieces } else { 1 };
+        let pieces = if call.group.is_ascending() { self.pieces } else { 1 };
         let places = call.group.member_indices().enumerate().take(self.pieces).step_by(pieces);
         for (position, index) in places {
             let address = self.tensor.address + position as u64 * self.tensor.piece_stride;
             let tensor = Region { address, first: window.start as u64, ..self.tensor };
             let address = self.address(window, position, index);
-            let staged = Region { address, piece_stride: bytes, ..Region::default() };
+            let staged =
+                Region { address, piece_stride: bytes * self.growth as u64, ..Region::default() };
             let (input, output) = if is_input { (tensor, staged) } else { (staged, tensor) };
-            sink(Step::Copy { params: CopyParams { input, output, bytes }, pieces })?;
+            let regions = CopyParams { input, output, bytes };
+            sink(match call.desc.collective.reduce_op().filter(|_| needs_keys(call)) {
+                None => Step::Copy { params: regions, pieces },
+                Some(op) => {
+                    let (element, combine) = (element(call.desc.dtype), combine(op));
+                    let variant = if is_input { Variant::ToKeys } else { Variant::FromKeys };
+                    Step::Convert {
+                        variant,
+                        params: MapParams { regions, element, combine },
+                        pieces,
+                    }
+                }
+            })?;
         }
         Ok(())
     }

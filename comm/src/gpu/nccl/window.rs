@@ -5,7 +5,7 @@ use std::ptr::null_mut;
 use std::sync::atomic::Ordering;
 
 use super::communicator::Communicator;
-use super::library::{Version, WindowFunctions};
+use super::library::{Functions, Version};
 use super::schedule::{Reduction, Step, Transfer};
 use crate::gpu::cuda::PrivateStream;
 use crate::{DataType, Error, ReduceOp, Result};
@@ -13,10 +13,12 @@ use crate::{DataType, Error, ReduceOp, Result};
 /// Holds 4096 rows of 8192 16-bit values.
 pub(super) const WINDOW_BYTES: usize = 64 << 20;
 const COLL_SYMMETRIC: c_int = 1;
-/// Earlier versions register on a thread of their own, which would spoil a capture.
-const REGISTERS_INLINE: Version = Version(22803);
+/// The symmetric kernels of 2.28.3 to 2.30.4 do not wait for the kernel before them, so they can sum
+/// a GEMM's result before it is complete. Before 2.29.7 an abort does not end them either.
+const OLDEST_WITH_WINDOWS: Version = Version(23007);
 /// The word of the communicator's host page that members vote in.
 const BALLOT: usize = 64;
+const _: () = assert!(BALLOT * size_of::<u32>() >= size_of::<mdtrt_kernels::GuardStatus>());
 
 /// What this member has of a window so far.
 #[derive(Default)]
@@ -34,18 +36,13 @@ impl Window {
     ///
     /// # Safety
     /// As for [`Communicator::queue`].
-    pub unsafe fn open(
-        &mut self,
-        on: &Communicator,
-        rank: u32,
-        is_captured: bool,
-    ) -> Result<Option<u64>> {
+    pub unsafe fn open(&mut self, on: &Communicator, rank: u32) -> Result<Option<u64>> {
         if self.is_shared.is_none() {
             // SAFETY: the caller's promise.
-            let outcome = unsafe { self.set_up(on, is_captured) }?;
+            let outcome = unsafe { self.set_up(on) }?;
             match &outcome {
                 Ok(()) => log::info!("rank {rank}: products are summed in an NCCL window"),
-                Err(cause) => log::warn!(
+                Err(cause) => log::info!(
                     "rank {rank}: products are summed in an ordinary buffer, because {cause}"
                 ),
             }
@@ -58,19 +55,16 @@ impl Window {
     ///
     /// # Safety
     /// As for [`Communicator::queue`].
-    unsafe fn set_up(&mut self, on: &Communicator, is_captured: bool) -> Result<Result<()>> {
+    unsafe fn set_up(&mut self, on: &Communicator) -> Result<Result<()>> {
         let (nccl, refuse) = (on.nccl(), |cause: &str| Err(Error::environment(cause)));
         // All members have the same version.
-        let Some(functions) = &nccl.window_functions else {
-            return Ok(refuse("windows need NCCL 2.27 or later"));
-        };
-        let WindowFunctions { ncclMemAlloc, ncclCommWindowRegister, .. } = functions;
+        if nccl.version < OLDEST_WITH_WINDOWS {
+            return Ok(refuse(&format!("windows need NCCL {OLDEST_WITH_WINDOWS} or later")));
+        }
+        let Functions { ncclMemAlloc, ncclCommWindowRegister, .. } = &nccl.functions;
         // SAFETY: the caller's promise. NCCL writes one address, and one handle.
         unsafe {
-            let allocated = match is_captured && nccl.version < REGISTERS_INLINE {
-                true => refuse("this NCCL cannot register a window during a graph's capture"),
-                false => nccl.status(ncclMemAlloc(&mut self.address, WINDOW_BYTES)),
-            };
+            let allocated = nccl.status(ncclMemAlloc(&mut self.address, WINDOW_BYTES));
             if let Err(cause) = vote(on, allocated)? {
                 return Ok(Err(cause));
             }
@@ -92,8 +86,10 @@ impl Window {
     /// # Safety
     /// The context must be current, and nothing may use the window any more.
     pub unsafe fn close<T>(&self, on: &Communicator, was_aborted: bool, end: impl Fn() -> T) -> T {
-        let functions = on.nccl().window_functions.as_ref().filter(|_| self.address != 0);
-        let Some(functions) = functions else { return end() };
+        if self.address == 0 {
+            return end();
+        }
+        let functions = &on.nccl().functions;
         // SAFETY: the caller's promise. An aborted communicator takes no more calls.
         unsafe {
             if self.handle != 0 && !was_aborted {

@@ -7,14 +7,13 @@ use std::time::Duration;
 use mdtrt_kernels::{Counters, LABEL_BYTES, LINE_BYTES, Route, SLOTS};
 
 use super::buffers::{Buffers, COMPLAINT_BYTES, COMPLAINTS_AT, COUNTERS_AT, MAILBOXES_AT, TAGS_AT};
-use super::header;
 use crate::gpu::cuda::{HostPage, Mapping, Module, PrivateStream};
 use crate::gpu::gemm::WORKSPACE_BYTES;
 use crate::gpu::launch::poison_word;
 use crate::gpu::plan::{Fabric, Plan, Planner};
 use crate::gpu::{Gpu, all_succeed, shares_contexts, shares_gpus};
 use crate::rendezvous::Mesh;
-use crate::{Call, ChannelKey, Group, Result, Settings};
+use crate::{CallLayout, ChannelKey, Group, Result, Settings};
 
 /// All that a member's kernels use.
 pub(in crate::gpu) struct Links {
@@ -101,20 +100,18 @@ impl Links {
         self.module.context().aside(|| PrivateStream::new()?.set(own, at, 1, health))
     }
 
-    pub(super) fn route(&self, call: &Call, plan: &Plan) -> Route {
-        let slots = || self.slots(call.group, plan.depth);
-        let slots = match call.group.is_ascending() {
+    /// All but the call's header and its token.
+    pub(super) fn route(&self, layout: &CallLayout, plan: &Plan) -> Route {
+        let slots = || self.slots(&layout.group, plan.depth);
+        let slots = match layout.group.is_ascending() {
             true => self.usual_slots[plan.depth.ilog2() as usize].get_or_init(slots),
             false => &slots(),
         };
-        let header = header::pack(call);
         Route {
-            header,
-            signature: header::signature(&header),
             timeout_ns: self.timeout.as_nanos().try_into().unwrap_or(u64::MAX),
-            writes_once: self.planner.writes_once(call.collective).into(),
+            writes_once: self.planner.writes_once(layout.desc.collective).into(),
             eager_polls: self.planner.eager_polls(plan),
-            poison: poison_word(call.dtype),
+            poison: poison_word(layout.desc.dtype),
             ..*slots
         }
     }

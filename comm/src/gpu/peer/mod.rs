@@ -3,36 +3,43 @@
 
 mod buffers;
 mod choice;
-mod header;
+mod launches;
 mod links;
 mod monitor;
+mod plan_cache;
 mod probe;
 
-use std::sync::{Arc, Weak};
+use std::sync::{Arc, Mutex, Weak};
 
 pub(super) use choice::choose;
+use launches::Launches;
 use links::Links;
 use mdtrt_kernels::{FAILED, REVOKED};
 use monitor::Monitor;
+use plan_cache::PlanCache;
 
 use super::gemm::Multiplier;
-use super::launch::{Launch, run_bytes};
 use super::lease::Lease;
 use crate::health::Health;
 use crate::rendezvous::Mesh;
 use crate::transport::{StaleGraphs, Transport};
-use crate::{Call, Collective, Gemm, Header, Result, Stream};
+use crate::{Call, CallLayout, Collective, Result, Stream};
 
 pub(super) struct PeerTransport {
     links: Lease<Links>,
     monitor: Arc<Monitor>,
+    cache: Mutex<PlanCache>,
 }
 
 impl PeerTransport {
     pub fn new(links: Links, mesh: Mesh, health: Arc<Health>) -> Result<Self> {
         let monitor = Arc::new(Monitor::new(&links, &mesh, health.clone()));
         let watch = mesh.watch(monitor.clone(), health)?;
-        Ok(Self { links: Lease::new(links.module.context(), links, watch)?, monitor })
+        Ok(Self {
+            links: Lease::new(links.module.context(), links, watch)?,
+            monitor,
+            cache: Mutex::default(),
+        })
     }
 }
 
@@ -41,46 +48,30 @@ impl Transport for PeerTransport {
         self.links.resources().planner.fabric.transport()
     }
 
-    fn algorithm(&self, call: &Header) -> &'static str {
-        let row_bytes = call.dtype.bytes(call.inner as usize) as u64;
-        let plan = self.links.resources().planner.plan(call.collective, call.outer, row_bytes);
-        match call.collective {
-            _ if plan.two_shot => "two-shot",
-            Collective::AllReduce(_) | Collective::AllReduceRmsNorm => "one-shot",
+    fn algorithm(&self, layout: &CallLayout) -> &'static str {
+        match layout.desc.collective {
+            _ if self.links.resources().planner.plan(layout).two_shot => "two-shot",
+            Collective::AllReduce(_) => "one-shot",
             _ => "push",
         }
     }
 
     fn run(&self, call: &Call, stream: Stream) -> Result<()> {
-        self.run_again(call, &mut None, stream)
-    }
-
-    fn run_again(&self, call: &Call, kept: &mut Option<Launches>, stream: Stream) -> Result<()> {
         self.monitor.check()?;
-        self.links.queue(stream, |links, _| {
-            let launches = match kept {
-                Some(launches) => launches,
-                None => kept.insert(Launches::new(links, call, links.waiting_blocks)?),
+        self.links.queue(stream, |links| {
+            // Waiting for another thread here would hide that two calls run at once.
+            let (mut cache, mut uncached) = (self.cache.try_lock().ok(), None);
+            let launches = match &mut cache {
+                Some(cache) => cache.get(links, call)?,
+                None => uncached.insert(Launches::new(links, call)?),
             };
-            // SAFETY: the call is validated and like the launches' own, and this is within the lease.
-            unsafe { launches.queue(links, call, stream) }
-        })
-    }
-
-    /// The product goes where the sum will be: a lane reads its input before it writes there.
-    fn run_gemm(&self, gemm: &Gemm, call: &Call, stream: Stream) -> Result<()> {
-        self.monitor.check()?;
-        // SAFETY: as in `run_again`. The workspace is the channel's, whose calls run in turn.
-        self.links.queue(stream, |links, _| unsafe {
-            links.module.context().aside(|| {
-                Multiplier::of(&links.module)?.queue(gemm, call, links.workspace()?, stream)
-            })?;
-            if links.planner.members == 1 && call.norm.is_none() {
-                return Ok(());
+            // SAFETY: the launches are those of the call's layout, and this is within the lease.
+            unsafe {
+                match call.desc.fusion.has_gemm && call.piece_bytes() > 0 {
+                    true => launches.queue(links, &multiply(links, call, stream)?, stream),
+                    false => launches.queue(links, call, stream),
+                }
             }
-            // On a shared GPU, waiting blocks could also keep out the others' products.
-            let waiting_blocks = if links.shares_gpus { 1 } else { links.waiting_blocks };
-            Launches::new(links, call, waiting_blocks)?.queue(links, call, stream)
         })
     }
 
@@ -101,38 +92,15 @@ impl Transport for PeerTransport {
     }
 }
 
-/// The kernels of a call.
-pub(crate) struct Launches {
-    /// One warp, which sends only the call's signature, and ends once all members have arrived.
-    roll_call: Option<Launch>,
-    whole: Launch,
-}
-
-impl Launches {
-    /// There is a roll call if the grid exceeds `waiting_blocks`.
-    fn new(links: &Links, call: &Call, waiting_blocks: u32) -> Result<Self> {
-        let plan = |row_bytes| links.planner.plan(call.collective, call.outer as u64, row_bytes);
-        let whole = &plan(run_bytes(call));
-        let (mut route, mut roll_call) = (links.route(call, whole), None);
-        if route.members > 1 && whole.grid.blocks * whole.grid.height > waiting_blocks {
-            let (empty, plan) = (&Call { inner: 0, ..*call }, &plan(0));
-            roll_call = Some(Launch::new(empty, plan, links.route(call, plan))?);
-            route.is_counted = 1;
-        }
-        Ok(Self { roll_call, whole: Launch::new(call, whole, route)? })
-    }
-
-    /// # Safety
-    /// `call` must be validated, and differ only in its tag and addresses from the one that these
-    /// were made for. This must run within the lease on the same `links`.
-    unsafe fn queue(&mut self, links: &Links, call: &Call, stream: Stream) -> Result<()> {
-        let mut queue = |launch: &mut Launch| {
-            header::set_tag(launch.route_mut(), call.tag);
-            // SAFETY: the lease enters the context, and keeps the links, which were sized for their
-            // planner. The roll call touches no tensor.
-            unsafe { launch.queue(&links.module, call, stream) }
-        };
-        self.roll_call.as_mut().map_or(Ok(()), &mut queue)?;
-        queue(&mut self.whole)
-    }
+/// Queues the GEMM of `call` where the sum will be, since a lane reads its input before it writes
+/// there. Returns the call with that as its x.
+///
+/// # Safety
+/// This must run within the lease on `links`.
+unsafe fn multiply<'a>(links: &Links, call: &Call<'a>, stream: Stream) -> Result<Call<'a>> {
+    let call = call.with_x(call.buffer(call.result()));
+    // SAFETY: the caller's promise. The workspace is the channel's, whose calls run in turn.
+    let queue =
+        || unsafe { Multiplier::of(&links.module)?.queue(&call, links.workspace()?, stream) };
+    links.module.context().aside(queue).map(|()| call)
 }

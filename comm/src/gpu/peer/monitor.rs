@@ -2,7 +2,7 @@
 //! It makes no CUDA call, so it works whatever state the GPU is in.
 
 use std::mem::offset_of;
-use std::sync::atomic::{AtomicU32, Ordering};
+use std::sync::atomic::Ordering;
 use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
@@ -10,13 +10,14 @@ use mdtrt_kernels::{
     FAULT_IN_USE, FAULT_LEFT, FAULT_MISMATCH, FAULT_REVOKED, FAULT_TIMEOUT, HOST_FAILED, Status,
 };
 
-use super::{Links, header};
+use super::Links;
+use crate::call::header::unpack;
 use crate::failure::{Departure, Fault};
 use crate::gpu::cuda::Words;
 use crate::health::Health;
 use crate::rendezvous::{Mesh, Observer};
 use crate::transport::StaleGraphs;
-use crate::{Error, Result};
+use crate::{Error, Group, Result};
 
 pub(super) struct Monitor {
     status: Arc<Words>,
@@ -52,20 +53,13 @@ impl Monitor {
     }
 
     fn fault(&self) -> u32 {
-        self.word(offset_of!(Status, fault)).load(Ordering::Acquire)
-    }
-
-    fn word(&self, offset: usize) -> &AtomicU32 {
-        &self.status.0[offset / size_of::<u32>()]
-    }
-
-    fn read<const COUNT: usize>(&self, offset: usize) -> [u32; COUNT] {
-        std::array::from_fn(|i| self.word(offset + i * size_of::<u32>()).load(Ordering::Relaxed))
+        self.status.at(offset_of!(Status, fault)).load(Ordering::Acquire)
     }
 
     fn describe(&self, code: u32) -> Error {
-        let header = |offset| header::unpack(self.read(offset), &self.members);
-        let [member] = self.read(offset_of!(Status, member));
+        let ranks_of = |code| Group::decode_order(code, &self.members);
+        let header = |offset| unpack(self.status.read(offset), ranks_of);
+        let [member] = self.status.read(offset_of!(Status, member));
         let (Some(mine), Some(&other)) =
             (header(offset_of!(Status, mine)), self.members.get(member as usize))
         else {
@@ -78,7 +72,7 @@ impl Monitor {
                 Fault::Left { missing: other, how: how.unwrap_or(Departure::Vanished) }
             }
             FAULT_MISMATCH => {
-                let arrived = self.read(offset_of!(Status, has_theirs)) != [0];
+                let arrived = self.status.read(offset_of!(Status, has_theirs)) != [0];
                 Fault::Mismatch {
                     other,
                     theirs: header(offset_of!(Status, theirs)).filter(|_| arrived),
@@ -87,8 +81,7 @@ impl Monitor {
             FAULT_IN_USE => Fault::InUse,
             _ => Fault::Rebound,
         };
-        let [low, high] = self.read(offset_of!(Status, call));
-        fault.describe(self.rank, u64::from(high) << 32 | u64::from(low), &mine)
+        fault.describe(self.rank, self.status.read_wide(offset_of!(Status, call)), &mine)
     }
 }
 
@@ -101,14 +94,14 @@ impl StaleGraphs for Monitor {
 impl Observer for Monitor {
     fn member_left(&self, index: usize, how: Departure) {
         let _ = self.departures[index].set(how);
-        self.word(offset_of!(Status, departed)).fetch_or(1 << index, Ordering::Release);
+        self.status.at(offset_of!(Status, departed)).fetch_or(1 << index, Ordering::Release);
     }
 
     fn tick(&self) {
         let _ = self.check();
         // After a failure on the host, this member hears of no one, and no one sends to it.
         if self.health.check().is_err() {
-            self.word(offset_of!(Status, departed)).store(HOST_FAILED, Ordering::Release);
+            self.status.at(offset_of!(Status, departed)).store(HOST_FAILED, Ordering::Release);
         }
     }
 }

@@ -7,15 +7,17 @@ use std::mem::offset_of;
 use std::sync::atomic::Ordering;
 use std::time::{Duration, Instant};
 
-use mdtrt_kernels::{CopyParams, Counters, LINE_BYTES, Region, Status};
+use mdtrt_kernels::{CopyParams, Counters, LINE_BYTES, Status};
 
 use super::buffers::{COUNTERS_AT, WORD};
 use super::{Launches, Links};
 use crate::gpu::all_succeed;
 use crate::gpu::cuda::{Mapping, PrivateStream};
-use crate::gpu::launch::copy;
+use crate::gpu::local::{contiguous, copy};
 use crate::rendezvous::Mesh;
-use crate::{Buffer, Call, Collective, DataType, Error, Group, ReduceOp, Result};
+use crate::{
+    Buffer, Call, CallDesc, CallLayout, Collective, DataType, Error, Group, Result, Shape,
+};
 
 /// Members start together, so this need only allow for a busy GPU.
 const DEADLINE: Duration = Duration::from_secs(2);
@@ -57,7 +59,7 @@ impl<'a> Probe<'a> {
         let (stream, factor) = (PrivateStream::new()?, 2 * mesh.index() as u32 + 1);
         stream.write(&tensor, &Vec::from_iter(pattern(factor).take(bytes / WORD)))?;
         // The deadline must not start while the caller's work keeps this stream's kernels back.
-        let region = Region { address: tensor.address(), ..Region::default() };
+        let region = contiguous(tensor.address());
         let in_place = CopyParams { input: region, output: region, bytes: LINE_BYTES.into() };
         // SAFETY: the line is mapped, and the kernel ends before this returns.
         stream.complete(|stream| unsafe { copy(&links.module, &in_place, 1, stream) })?;
@@ -101,16 +103,18 @@ impl<'a> Probe<'a> {
     fn sum(&self, bytes: usize, calls: u32) -> Result<()> {
         // SAFETY: the range is mapped until the calls have ended.
         let tensor = unsafe { Buffer::new(self.tensor.range(0, bytes) as *const _, bytes) };
-        let (sum, shape) = (Collective::AllReduce(ReduceOp::Sum), [1, bytes / WORD]);
-        let call = &Call::plain(sum, DataType::Int32, &self.group, shape, tensor, tensor);
-        let mut launches = Launches::new(self.links, call, u32::MAX)?;
+        let shape = Shape::new(&[(bytes / WORD) as i64])?;
+        let desc = CallDesc::plain(Collective::SUM, DataType::Int32, shape);
+        let layout = &CallLayout::new(&desc, &self.group)?;
+        let call = &Call::in_place(layout, tensor);
+        let mut launches = Launches::waiting_with(self.links, layout, u32::MAX)?;
         // SAFETY: the kernels work in place, and end before this returns.
         let queue = |stream| unsafe { launches.queue(self.links, call, stream) };
         self.stream
             .complete(|stream| std::iter::repeat_n(stream, calls as usize).try_for_each(queue))?;
 
         let status = self.links.status.words();
-        let word = |at: usize| status.0[at / WORD].load(Ordering::Acquire) as usize;
+        let word = |at: usize| status.at(at).load(Ordering::Acquire) as usize;
         if word(offset_of!(Status, fault)) == 0 {
             return Ok(());
         }

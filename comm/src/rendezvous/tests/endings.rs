@@ -11,7 +11,7 @@ use super::super::worker::Worker;
 use super::*;
 use crate::host::HostTransport;
 use crate::transport::Transport;
-use crate::{Buffer, Call, Collective, DataType, Group, ReduceOp, Settings, Stream};
+use crate::{Buffer, CallLayout, Collective, DataType, Group, Settings, Stream};
 
 /// More than a socket holds by default.
 const LONG: usize = 900_000;
@@ -74,8 +74,8 @@ fn less_data_than_its_header_gives_is_never_summed() {
     let (group, mut tensors) = (Group::new(vec![0, 1]).unwrap(), [[0_f32; 2]; 2]);
     // SAFETY: the tensors are writable host memory, and outlive the call.
     let [x, y] = tensors.each_mut().map(|it| unsafe { Buffer::new(it.as_mut_ptr().cast(), 8) });
-    let sum = Collective::AllReduce(ReduceOp::Sum);
-    let call = Call::plain(sum, DataType::Fp32, &group, [1, 2], x, y);
+    let layout = CallLayout::plain(Collective::SUM, DataType::Fp32, &[2], &group);
+    let call = layout.call(&[x, y]);
     far.send(&Message::Data(call.header()), &[0; 4]);
     let transport = HostTransport::new(mesh, Arc::default(), &Settings::default());
     assert_fails(transport.run(&call, Stream::DEFAULT), "rank 1 called something else");

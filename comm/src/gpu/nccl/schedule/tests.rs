@@ -3,7 +3,7 @@
 use std::collections::{HashMap, VecDeque};
 
 use super::*;
-use crate::Group;
+use crate::{Buffer, CallLayout, Group};
 
 const INPUT: u64 = 0x1000;
 const OUTPUT: u64 = 0x2000;
@@ -47,7 +47,9 @@ impl Case {
         // SAFETY: the scheduler reads only addresses and lengths.
         let [input, output] = [&from, &to]
             .map(|at| unsafe { Buffer::new(at.start as *const _, (at.end - at.start) as usize) });
-        let call = Call::plain(collective, DataType::Int32, group, [outer, inner], input, output);
+        let length = inner * if collective.splits_input() { group.size() } else { 1 };
+        let layout = CallLayout::plain(collective, DataType::Int32, &[outer, length], group);
+        let call = layout.call(&[input, output]);
         let mut steps = VecDeque::new();
         let scheduler = Scheduler { index, members: group.size(), staging: STAGING };
         let mut sink = |step| {
@@ -210,20 +212,17 @@ fn cases() -> impl Iterator<Item = Case> {
 fn every_layout_gives_the_defined_result() {
     for case in cases() {
         let mut members: Vec<_> = (0..case.group.size()).map(|index| case.member(index)).collect();
-        let mut last = None;
         loop {
             let steps: Vec<_> = members.iter_mut().filter_map(Member::advance).collect();
-            let Some(&first) = steps.first() else { break };
+            if steps.is_empty() {
+                break;
+            }
             assert_eq!(steps.len(), members.len(), "{case:?}: a member has finished early");
             match steps.iter().all(|step| matches!(step, Step::GroupStart)) {
                 true => sends_and_receives(&mut members),
                 false => collective(&mut members, steps),
             }
-            last = Some(first);
         }
-        let needs_all =
-            case.collective.root().is_none() || matches!(last, Some(Step::AllReduce(..)));
-        assert!(last.is_some() && needs_all, "{case:?}: a member can finish before another begins");
         for (member, &rank) in members.iter().zip(case.group.members()) {
             let read = |at: &Range<u64>| member.read(at.start, (at.end - at.start) as usize);
             assert_eq!(read(&member.allowed[1]), case.expected(rank), "{case:?}, rank {rank}");

@@ -65,7 +65,7 @@ fn new_links(mesh: &mut Mesh, fabric: Fabric, settings: &Settings) -> Links {
 /// `call` must be valid, and the links must outlive its kernel.
 unsafe fn queue(links: &Links, call: &Call, stream: Stream) -> Result<()> {
     // SAFETY: the caller's promise, and the test's context is current.
-    unsafe { Launches::new(links, call, u32::MAX)?.queue(links, call, stream) }
+    unsafe { Launches::waiting_with(links, call, u32::MAX)?.queue(links, call, stream) }
 }
 
 /// Runs the current test in `size` processes. `take_part` gets a rank, whose GPU is current, and

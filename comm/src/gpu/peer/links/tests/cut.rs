@@ -77,8 +77,8 @@ fn take_part(rank: u32, venue: &str) {
         let is_it = |line: &String| phrases.iter().all(|it| line.contains(it));
         assert!(matches!(&warnings[..], [line] if is_it(line)), "{warnings:?}");
         assert_eq!(world.transport(), Some(transport));
-        let (collective, dtype) = (Collective::AllReduce(ReduceOp::Sum), DataType::Int32);
-        let call = Call::plain(collective, dtype, group, [1, 1], input, output);
+        let layout = CallLayout::plain(Collective::SUM, DataType::Int32, &[1], group);
+        let call = layout.call(&[input, output]);
         // SAFETY: the output holds one integer. These and the call use the default stream.
         unsafe {
             sys::cuMemsetD32_v2(address + 4, 0, 1).result().unwrap();

@@ -16,10 +16,9 @@ use crate::gpu::plan::Fabric;
 use crate::*;
 
 fn fault_of_an_empty_call(links: &Links, stream: &PrivateStream) -> u32 {
-    // SAFETY: an empty buffer is never read or written.
-    let empty = unsafe { Buffer::new(std::ptr::null(), 0) };
-    let (sum, group) = (Collective::AllReduce(ReduceOp::Sum), Group::new(vec![0, 1]).unwrap());
-    let call = Call::plain(sum, DataType::Fp32, &group, [1, 0], empty, empty);
+    let layout =
+        CallLayout::plain(Collective::SUM, DataType::Fp32, &[0], &Group::new(vec![0, 1]).unwrap());
+    let call = layout.call(&[Buffer::EMPTY; 2]);
     // SAFETY: the call has no data, and the links outlive the kernel.
     stream.complete(|stream| unsafe { queue(links, &call, stream) }).unwrap();
     links.status.words().0[offset_of!(Status, fault) / WORD].load(Ordering::Acquire)

@@ -11,7 +11,7 @@ use crate::gpu::plan::Fabric;
 use crate::rendezvous::Mesh;
 use crate::*;
 
-const SUM: Collective = Collective::AllReduce(ReduceOp::Sum);
+const SUM: Option<Norm> = None;
 
 /// By member index. No word may have been written twice.
 fn received_bytes(links: &Links) -> Vec<usize> {
@@ -36,7 +36,7 @@ fn received_bytes(links: &Links) -> Vec<usize> {
 fn sent_bytes(
     mesh: &mut Mesh,
     fabric: Fabric,
-    collective: Collective,
+    norm: Option<Norm>,
     shape: [usize; 2],
     two_shot: bool,
 ) -> Option<Vec<usize>> {
@@ -44,7 +44,11 @@ fn sent_bytes(
     let settings =
         Settings { oneshot_bytes: Some(if two_shot { 0 } else { u64::MAX }), ..settings() };
     let links = new_links(mesh, fabric, &settings);
-    let plan = links.planner.plan(collective, outer as u64, dtype.bytes(inner) as u64);
+    let plain =
+        CallDesc::plain(Collective::SUM, dtype, Shape::new(&shape.map(|it| it as i64)).unwrap());
+    let desc = CallDesc { fusion: Fusion { norm, ..plain.fusion }, ..plain };
+    let layout = CallLayout::new(&desc, &Group::new(mesh.members().to_vec()).unwrap()).unwrap();
+    let plan = links.planner.plan(&layout);
     assert_eq!(plan.two_shot, two_shot);
     if plan.rounds > 1 {
         return None;
@@ -55,21 +59,10 @@ fn sent_bytes(
     let memory = Mapping::private(device, 5 * bytes).unwrap();
     stream.set(&memory, 0, 5 * bytes / WORD, 0).unwrap();
     // SAFETY: the ranges are mapped until the call has ended.
-    let [input, output, residual, new_residual, weight] = std::array::from_fn(|nth| unsafe {
-        Buffer::new(memory.range(nth * bytes, bytes) as *const _, bytes)
-    });
-    let norm = (collective != SUM).then_some(Norm {
-        residual,
-        new_residual,
-        weight,
-        weight_type: dtype,
-        bias: None,
-        epsilon: 1.0,
-        weight_offset: 0.0,
-        quant: Quant::None,
-    });
-    let group = &Group::new(mesh.members().to_vec()).unwrap();
-    let call = Call { norm, ..Call::plain(collective, dtype, group, shape, input, output) };
+    let tensor = |(nth, operand): (usize, _)| unsafe {
+        Buffer::new(memory.range(nth * bytes, bytes) as *const _, layout.bytes(operand))
+    };
+    let call = layout.call(&Vec::from_iter(desc.operands().enumerate().map(tensor)));
     // SAFETY: the tensors are apart and large enough, and the links outlive the kernel.
     stream.complete(|stream| unsafe { queue(&links, &call, stream) }).unwrap();
 
@@ -80,15 +73,15 @@ fn sent_bytes(
 
 fn check_group(mesh: &mut Mesh) {
     let members = mesh.members().len();
-    let norm = Collective::AllReduceRmsNorm;
+    let norm = Some(Norm::default());
     let mut cases = vec![(SUM, [1, 2880], false), (SUM, [32, 2880], true), (norm, [2, 576], false)];
     for hidden in [2880, 4096, 5120, 7168] {
         cases.extend([(norm, [2, hidden], false), (norm, [members, hidden], true)]);
     }
     let mut counted = [false; 2];
-    for (collective, shape, two_shot) in cases {
-        let case = format!("{members} ranks, {collective:?} of {shape:?}, two-shot {two_shot}");
-        let Some(sent) = sent_bytes(mesh, Fabric::NvLink, collective, shape, two_shot) else {
+    for (norm, shape, two_shot) in cases {
+        let case = format!("{members} ranks, {norm:?} of {shape:?}, two-shot {two_shot}");
+        let Some(sent) = sent_bytes(mesh, Fabric::NvLink, norm, shape, two_shot) else {
             println!("{case}: skipped: it takes several rounds on this GPU");
             continue;
         };
@@ -123,10 +116,10 @@ fn in_host_memory_a_line_that_all_get_is_written_once() {
     const LABELS: usize = BYTES / (LINE_BYTES / LABEL_BYTES) as usize;
     each_process(4, |rank, venue| {
         let mesh = &mut join(rank, 4, venue);
-        for collective in [SUM, Collective::AllReduceRmsNorm] {
+        for norm in [SUM, Some(Norm::default())] {
             for (two_shot, labels) in [(false, 3 * LABELS), (true, 3 * LABELS / 2)] {
-                let sent = sent_bytes(mesh, Fabric::Host, collective, [2, 4096], two_shot);
-                assert_eq!(sent, Some(vec![BYTES + labels; 4]), "{collective:?}, {two_shot}");
+                let sent = sent_bytes(mesh, Fabric::Host, norm, [2, 4096], two_shot);
+                assert_eq!(sent, Some(vec![BYTES + labels; 4]), "{norm:?}, {two_shot}");
             }
         }
     });

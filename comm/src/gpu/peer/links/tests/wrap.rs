@@ -22,8 +22,13 @@ fn sum(links: &Links, count: usize, value: u32) -> Vec<u32> {
     // SAFETY: the ranges are mapped until the call has ended.
     let [input, output] =
         [0, bytes].map(|at| unsafe { Buffer::new(memory.range(at, bytes) as *const _, bytes) });
-    let (sum, group) = (Collective::AllReduce(ReduceOp::Sum), Group::new(vec![0, 1]).unwrap());
-    let call = Call::plain(sum, DataType::Int32, &group, [1, count], input, output);
+    let layout = CallLayout::plain(
+        Collective::SUM,
+        DataType::Int32,
+        &[count],
+        &Group::new(vec![0, 1]).unwrap(),
+    );
+    let call = layout.call(&[input, output]);
     // SAFETY: the tensors are apart and large enough, and the links outlive the kernel.
     stream.complete(|stream| unsafe { queue(links, &call, stream) }).unwrap();
     let mut words = vec![0; count];

@@ -5,11 +5,12 @@ use std::fmt;
 use serde::{Deserialize, Serialize};
 
 /// An element type, numbered as in TensorRT and in `mdtrt.h`.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
 // A whole word, because copying the padding after a byte stalls every call's tensor descriptions.
 #[repr(u64)]
 pub enum DataType {
     /// IEEE binary32.
+    #[default]
     Fp32 = 0,
     /// IEEE binary16.
     Fp16 = 1,

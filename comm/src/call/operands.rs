@@ -1,0 +1,160 @@
+//! The one list of a call's tensors. Checks, shapes, poisoning and cutting by rows follow from it.
+
+use crate::{CallDesc, DataType, Fusion, QuantKind};
+
+/// What a tensor is to its call. Inputs, and then outputs, are given in this order.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd)]
+#[allow(missing_docs)]
+pub enum Operand {
+    X,
+    A,
+    W,
+    AScale,
+    WScale,
+    Residual,
+    Weight,
+    Bias,
+    Scale,
+    Y,
+    NewResidual,
+    BlockScales,
+    Token,
+}
+
+/// An operand's shape, in terms of that of x, which is `[..., H]`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Extent {
+    /// That of x.
+    LikeX,
+    /// What the collective makes of x.
+    Result,
+    /// `[..., K]`.
+    GemmRows,
+    /// `[H, K]`.
+    GemmWeights,
+    /// `[H]`.
+    Row,
+    /// `[..., H / 16]`.
+    Blocks,
+    /// One value.
+    One,
+}
+
+impl Operand {
+    /// Every operand, in order.
+    pub const ALL: [Self; Self::COUNT] = {
+        use Operand::*;
+        [X, A, W, AScale, WScale, Residual, Weight, Bias, Scale, Y, NewResidual, BlockScales, Token]
+    };
+
+    /// How many there are.
+    pub const COUNT: usize = Self::Token as usize + 1;
+
+    fn about(self) -> (&'static str, Extent) {
+        match self {
+            Self::X => ("x", Extent::LikeX),
+            Self::A => ("a", Extent::GemmRows),
+            Self::W => ("w", Extent::GemmWeights),
+            Self::AScale => ("a scale", Extent::One),
+            Self::WScale => ("w scale", Extent::One),
+            Self::Residual => ("residual", Extent::LikeX),
+            Self::Weight => ("weight", Extent::Row),
+            Self::Bias => ("bias", Extent::Row),
+            Self::Scale => ("scale", Extent::One),
+            Self::Y => ("y", Extent::Result),
+            Self::NewResidual => ("new residual", Extent::LikeX),
+            Self::BlockScales => ("block scales", Extent::Blocks),
+            Self::Token => ("token", Extent::One),
+        }
+    }
+
+    /// The name that users see.
+    pub fn name(self) -> &'static str {
+        self.about().0
+    }
+
+    /// Its shape.
+    pub fn extent(self) -> Extent {
+        self.about().1
+    }
+
+    /// Whether a call writes it.
+    pub fn is_output(self) -> bool {
+        self >= Self::Y
+    }
+}
+
+impl CallDesc {
+    /// Whether the call has `operand`.
+    pub fn has(&self, operand: Operand) -> bool {
+        let Fusion { has_gemm, has_bias, norm } = self.fusion;
+        match operand {
+            Operand::X => !has_gemm,
+            Operand::A | Operand::W => has_gemm,
+            Operand::AScale | Operand::WScale => self.has_gemm_scales(),
+            Operand::Residual | Operand::Weight | Operand::NewResidual => norm.is_some(),
+            Operand::Bias => has_bias,
+            Operand::Scale => self.fusion.quant() != QuantKind::None,
+            Operand::Y => true,
+            Operand::BlockScales => self.fusion.quant() == QuantKind::Nvfp4,
+            Operand::Token => self.local.has_token,
+        }
+    }
+
+    /// The type that `operand` has, if the call has it.
+    pub fn dtype_of(&self, operand: Operand) -> DataType {
+        match (operand, self.fusion.quant()) {
+            (Operand::A | Operand::W, _) => self.local.gemm_type,
+            (Operand::AScale | Operand::WScale | Operand::Scale, _) => DataType::Fp32,
+            (Operand::Weight, _) if self.local.has_wide_weight => DataType::Fp32,
+            (Operand::Y, QuantKind::Fp8) | (Operand::BlockScales, _) => DataType::Fp8,
+            (Operand::Y, QuantKind::Nvfp4) => DataType::Fp4,
+            (Operand::Token, _) => DataType::Int32,
+            _ => self.dtype,
+        }
+    }
+
+    /// The call's tensors, in order.
+    #[inline]
+    pub fn operands(&self) -> Operands {
+        let bit = |operand: Operand| u32::from(self.has(operand)) << operand as u32;
+        Operands(Operand::ALL.into_iter().map(bit).sum())
+    }
+}
+
+/// Some operands, in order.
+#[derive(Clone, Copy, Debug)]
+pub struct Operands(u32);
+
+impl Operands {
+    const INPUTS: u32 = (1 << Operand::Y as u32) - 1;
+
+    /// Those that are read.
+    pub fn inputs(self) -> Self {
+        Self(self.0 & Self::INPUTS)
+    }
+
+    /// Those that are written.
+    pub fn outputs(self) -> Self {
+        Self(self.0 & !Self::INPUTS)
+    }
+}
+
+impl Iterator for Operands {
+    type Item = Operand;
+
+    #[inline]
+    fn next(&mut self) -> Option<Operand> {
+        let first = *Operand::ALL.get(self.0.trailing_zeros() as usize)?;
+        self.0 &= self.0 - 1;
+        Some(first)
+    }
+
+    #[inline]
+    fn size_hint(&self) -> (usize, Option<usize>) {
+        let count = self.0.count_ones() as usize;
+        (count, Some(count))
+    }
+}
+
+impl ExactSizeIterator for Operands {}

@@ -1,0 +1,112 @@
+//! The one list of kernels. The build writes their entry points from it, and the host finds them in it.
+
+use crate::params::Element;
+
+/// What a kernel may assume of its tensors, from least to most. All send and compute the same bits.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Alignment {
+    /// Nothing.
+    None,
+    /// Every piece or row of every tensor is contiguous, and starts and ends on 16 bytes.
+    Vectors,
+    /// Also, the group has this size and is in ascending order, the grid's spans cover a row exactly
+    /// once, and the route has this depth, no last slots and no common lines.
+    #[allow(missing_docs)]
+    Spans { members: u32, depth: u32 },
+}
+
+/// One kernel. Each takes the parameters that its description names.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[allow(missing_docs)]
+pub enum Variant {
+    /// A local copy between two regions: `CopyParams`.
+    Copy,
+    /// Adds one region to another: `MapParams`.
+    Add,
+    /// Turns floats into integers that are ordered alike: `MapParams`.
+    ToKeys,
+    /// Turns them back: `MapParams`.
+    FromKeys,
+    /// What comes before a call on NCCL: `GuardParams`.
+    BeginGuard,
+    /// What comes after it: `GuardParams`.
+    EndGuard,
+    /// A collective without a norm: `PiecesParams`. Only an all-reduce can be `two_shot`.
+    Pieces { two_shot: bool, alignment: Alignment },
+    /// The fused norm: `NormParams`.
+    Norm { element: Element, two_shot: bool, alignment: Alignment },
+}
+
+/// Every kernel that is built.
+pub fn variants() -> Vec<Variant> {
+    use Variant::*;
+    const GROUP_SHAPES: [(u32, u32); 6] = [(2, 1), (2, 2), (2, 4), (4, 1), (4, 2), (8, 1)];
+    let mut all = vec![Copy, Add, ToKeys, FromKeys, BeginGuard, EndGuard];
+    for two_shot in [false, true] {
+        let norm = |element, alignment| Norm { element, two_shot, alignment };
+        for alignment in [Alignment::None, Alignment::Vectors] {
+            all.push(Pieces { two_shot, alignment });
+            all.extend([Element::Fp32, Element::Fp16, Element::Bf16].map(|it| norm(it, alignment)));
+        }
+        for (members, depth) in GROUP_SHAPES {
+            let alignment = Alignment::Spans { members, depth };
+            all.extend([Element::Fp16, Element::Bf16].map(|it| norm(it, alignment)));
+        }
+    }
+    all
+}
+
+/// A kernel as CUDA C++ sees it.
+pub struct EntryPoint {
+    /// Its name in the module.
+    pub symbol: String,
+    /// The type of its one parameter, `p`.
+    pub params: &'static str,
+    /// The statement that it runs.
+    pub body: String,
+}
+
+impl Variant {
+    /// How the kernel is named and made.
+    pub fn entry_point(self) -> EntryPoint {
+        let simple = |name: &str, params| (name.to_owned(), params, format!("run_{name}(p)"));
+        let (symbol, params, body) = match self {
+            Self::Copy => simple("copy", "CopyParams"),
+            Self::Add => simple("add", "MapParams"),
+            Self::ToKeys => simple("to_keys", "MapParams"),
+            Self::FromKeys => simple("from_keys", "MapParams"),
+            Self::BeginGuard => simple("begin_guard", "GuardParams"),
+            Self::EndGuard => simple("end_guard", "GuardParams"),
+            Self::Pieces { two_shot, alignment } => {
+                let name = if two_shot { "two_shot" } else { "pieces" };
+                let (suffix, fit, _) = alignment.spelling();
+                (format!("{name}{suffix}"), "PiecesParams", format!("run_{name}<{fit}>(p)"))
+            }
+            Self::Norm { element, two_shot, alignment } => {
+                let (shots, (suffix, fit, group)) =
+                    (if two_shot { "Two" } else { "One" }, alignment.spelling());
+                let body = format!("FusedNorm<{element:?}, {shots}Shot<{group}>, {fit}>(p).run()");
+                (
+                    format!("{shots}_shot_norm_{element:?}{suffix}").to_lowercase(),
+                    "NormParams",
+                    body,
+                )
+            }
+        };
+        EntryPoint { symbol, params, body }
+    }
+}
+
+impl Alignment {
+    /// The end of a symbol, and the C++ for the alignment and for the group.
+    fn spelling(self) -> (String, &'static str, String) {
+        match self {
+            Self::None => ("_unaligned".into(), "Fit::kAnywhere", "AnyTeam".into()),
+            Self::Vectors => (String::new(), "Fit::kOnVectors", "AnyTeam".into()),
+            Self::Spans { members, depth } => {
+                let group = format!("FixedTeam<{members}, {depth}>");
+                (format!("_{members}x{depth}"), "Fit::kOnSpans", group)
+            }
+        }
+    }
+}

@@ -1,0 +1,50 @@
+//! The operations as JSON, so that other languages need no table of their own.
+
+use mdtrt_comm::{CallDesc, Collective, DataType, Fusion, Norm, Operand, QuantKind, Shape};
+use serde_json::{Value as Json, json};
+
+use crate::field::FieldSpec;
+use crate::fields::HAS_BIAS;
+use crate::{Operation, operations};
+
+/// Every operation, as `mdtrt_schema` describes it.
+pub fn schema() -> Json {
+    operations().iter().copied().map(describe).collect()
+}
+
+fn describe(operation: &Operation) -> Json {
+    let [least, most] = [false, true].map(|has_all| extreme(operation, has_all));
+    let name = |operand: Operand| operand.name().replace(' ', "_");
+    let input = |operand| {
+        let flag = Some(format!("has_{}", name(operand))).filter(|it| operation.takes(it));
+        json!({"name": name(operand), "optional": !least.has(operand), "flag": flag})
+    };
+    json!({
+        "name": operation.name(),
+        "fields": Json::from_iter(operation.fields().map(field)),
+        "inputs": Json::from_iter(most.operands().inputs().map(input)),
+        "outputs": Json::from_iter(most.operands().outputs().map(name)),
+    })
+}
+
+/// A call of `operation` with all its optional tensors, or with none.
+fn extreme(operation: &Operation, has_all: bool) -> CallDesc {
+    let mut desc = CallDesc::plain(Collective::SUM, DataType::Fp32, Shape::SCALAR);
+    let quant = if has_all { QuantKind::Nvfp4 } else { QuantKind::None };
+    desc.local.gemm_type = if has_all { DataType::Fp8 } else { DataType::Fp32 };
+    desc.fusion = Fusion {
+        has_gemm: operation.has_gemm,
+        has_bias: has_all && operation.takes(HAS_BIAS.name),
+        norm: operation.has_norm.then_some(Norm { quant, ..Norm::default() }),
+    };
+    desc
+}
+
+fn field(spec: &FieldSpec) -> Json {
+    json!({
+        "name": spec.name,
+        "type": spec.type_name(),
+        "required": spec.default().is_none(),
+        "default": spec.fixed_default(),
+    })
+}

@@ -1,0 +1,140 @@
+//! The tensors that an operation takes and gives once its fields are set, and the call they make.
+//!
+//! Nothing here allocates, except to refuse.
+
+mod shapes;
+
+use arrayvec::ArrayVec;
+use mdtrt_comm::{CallDesc, DataType, Error, Fusion, Local, Norm, Operand, Result, Scalar, Shape};
+
+use crate::field::Fields;
+use crate::fields::*;
+use crate::{Operation, TensorDesc};
+
+/// More inputs or outputs than any operation has.
+pub const MAX_TENSORS: usize = 12;
+
+/// One item for each input, or for each output, kept off the heap.
+pub(crate) type PerTensor<T> = ArrayVec<T, MAX_TENSORS>;
+
+#[derive(Debug)]
+pub(crate) struct Signature {
+    /// What the fields say of the call. The inputs say the rest.
+    template: CallDesc,
+    ranks: usize,
+    /// As given, so negative if it counts from the end.
+    axis: i32,
+    output_type: Option<DataType>,
+    /// Whether there is a last input, which is no part of the call.
+    pub has_after: bool,
+}
+
+/// Something about each input but `after`, by operand.
+struct Inputs<T>(PerTensor<(Operand, T)>);
+
+impl<T: Copy> Inputs<T> {
+    fn get(&self, operand: Operand) -> Option<T> {
+        self.0.iter().find(|it| it.0 == operand).map(|it| it.1)
+    }
+}
+
+impl Signature {
+    pub fn new(operation: &Operation, fields: &Fields) -> Self {
+        let norm = operation.has_norm.then(|| Norm {
+            epsilon: Scalar::new(fields.float(&EPSILON)),
+            weight_offset: Scalar::new(fields.float(&WEIGHT_OFFSET)),
+            quant: quant(fields),
+        });
+        let plain = CallDesc::plain((operation.collective)(fields), DataType::Fp32, Shape::SCALAR);
+        let has_gemm = operation.has_gemm;
+        Self {
+            template: CallDesc {
+                fusion: Fusion { has_gemm, has_bias: fields.is_set(&HAS_BIAS), norm },
+                local: Local { has_token: fields.is_set(&HAS_TOKEN), ..Local::default() },
+                ..plain
+            },
+            ranks: fields.ranks(&GROUP).len(),
+            axis: fields.get(&AXIS).map_or(0, |_| fields.integer(&AXIS)),
+            output_type: has_gemm.then(|| output_type(fields)).flatten(),
+            has_after: fields.is_set(&HAS_AFTER),
+        }
+    }
+
+    pub fn outputs(&self) -> impl ExactSizeIterator<Item = Operand> + use<> {
+        self.template.operands().outputs()
+    }
+
+    /// Checks the inputs' types, and gives the outputs'.
+    pub fn output_types(&self, inputs: &[DataType]) -> Result<PerTensor<DataType>> {
+        let mut desc = self.template_for(inputs.len())?;
+        self.add_types(&mut desc, inputs)?;
+        Ok(self.outputs().map(|output| desc.dtype_of(output)).collect())
+    }
+
+    /// Checks all that is known of the inputs, and describes the call and its outputs.
+    pub fn describe<'a>(
+        &self,
+        inputs: impl ExactSizeIterator<Item = &'a TensorDesc>,
+    ) -> Result<(CallDesc, PerTensor<TensorDesc>)> {
+        let mut desc = self.template_for(inputs.len())?;
+        let (types, shapes): (PerTensor<_>, PerTensor<_>) =
+            inputs.map(|input| (input.dtype, &input.shape)).unzip();
+        self.add_types(&mut desc, &types)?;
+        self.add_shapes(&mut desc, &shapes)?;
+        let mut outputs = PerTensor::new();
+        for output in self.outputs() {
+            let shape = self.output_shape(&desc, output, &shapes)?;
+            outputs.push(TensorDesc { dtype: desc.dtype_of(output), shape });
+        }
+        Ok((desc, outputs))
+    }
+
+    /// The template, if `count` inputs suit it. Only their number shows whether a GEMM has scales.
+    fn template_for(&self, count: usize) -> Result<CallDesc> {
+        let fits =
+            |desc: &CallDesc| desc.operands().inputs().len() + usize::from(self.has_after) == count;
+        if fits(&self.template) {
+            return Ok(self.template);
+        }
+        Some(self.with_gemm_type(DataType::Fp8))
+            .filter(fits)
+            .ok_or_else(|| wrong_count("inputs", count, &self.input_names(&self.template)))
+    }
+
+    fn with_gemm_type(&self, gemm_type: DataType) -> CallDesc {
+        CallDesc { local: Local { gemm_type, ..self.template.local }, ..self.template }
+    }
+
+    fn input_names(&self, desc: &CallDesc) -> Vec<&'static str> {
+        let names = desc.operands().inputs().map(Operand::name);
+        names.chain(self.has_after.then_some("after")).collect()
+    }
+
+    fn add_types(&self, desc: &mut CallDesc, inputs: &[DataType]) -> Result<()> {
+        let given = Inputs(desc.operands().inputs().zip(inputs.iter().copied()).collect());
+        desc.dtype = self.output_type.unwrap_or(inputs[0]);
+        desc.local.gemm_type = given.get(Operand::A).unwrap_or_default();
+        desc.local.has_wide_weight = given.get(Operand::Weight) == Some(DataType::Fp32);
+        desc.check_types()?;
+        if desc.operands().inputs().len() != given.0.len() {
+            let (a, names) = (inputs[0], self.input_names(desc).join(", "));
+            return Err(Error::invalid(format!(
+                "a is {a}, and fp8 alone takes two scales; give the inputs {names}"
+            )));
+        }
+        match given.0.iter().find(|(operand, dtype)| desc.dtype_of(*operand) != *dtype) {
+            None => Ok(()),
+            Some((operand, dtype)) => {
+                let (name, wanted) = (operand.name(), desc.dtype_of(*operand));
+                Err(Error::invalid(format!("{name} is {dtype}; cast it to {wanted}")))
+            }
+        }
+    }
+}
+
+pub(crate) fn wrong_count(side: &str, count: usize, names: &[&str]) -> Error {
+    let (wanted, names) = (names.len(), names.join(", "));
+    Error::invalid(format!(
+        "the number of {side} is {count}; with these fields, give it {wanted}: {names}"
+    ))
+}

@@ -1,0 +1,116 @@
+//! Checks what is known of the inputs' shapes, and gives the rules for the outputs'.
+
+use arrayvec::ArrayVec;
+use mdtrt_comm::{CallDesc, Error, Extent, MAX_DIMS, NVFP4_BLOCK, Operand, Result, Shape};
+
+use super::Signature;
+use crate::DimRule;
+use crate::tensor::may_equal;
+
+/// A rule for each dimension of an output.
+type DimRules = ArrayVec<DimRule, MAX_DIMS>;
+
+impl Signature {
+    /// The rules for every output.
+    pub fn output_dims(&self, inputs: &[Shape]) -> Result<Vec<Vec<DimRule>>> {
+        let mut desc = self.template_for(inputs.len())?;
+        self.add_shapes(&mut desc, &Vec::from_iter(inputs))?;
+        Ok(self.outputs().map(|output| self.rules(&desc, output).to_vec()).collect())
+    }
+
+    pub(super) fn output_shape(
+        &self,
+        desc: &CallDesc,
+        output: Operand,
+        inputs: &[&Shape],
+    ) -> Result<Shape> {
+        let dims = self.rules(desc, output).into_iter().map(|rule| rule.apply(inputs));
+        Shape::new(&ArrayVec::<_, MAX_DIMS>::from_iter(dims))
+    }
+
+    pub(super) fn add_shapes(&self, desc: &mut CallDesc, inputs: &[&Shape]) -> Result<()> {
+        (desc.shape, desc.local.k) = match desc.fusion.has_gemm {
+            true => gemm_shape(inputs[0], inputs[1])?,
+            false => (*inputs[0], 0),
+        };
+        if desc.collective.has_axis() {
+            desc.axis = axis_in(&desc.shape, "axis", self.axis)?;
+        }
+        desc.check_shape(self.ranks)?;
+        let mut given = desc.operands().inputs().zip(inputs).skip(1);
+        given.try_for_each(|(operand, shape)| check(operand, shape, &desc.shape))
+    }
+
+    fn rules(&self, desc: &CallDesc, output: Operand) -> DimRules {
+        let axes = 0..desc.shape.dims().len();
+        let mut rules = DimRules::from_iter(axes.map(|axis| DimRule::copy(0, axis)));
+        // A GEMM's x differs from a only in the last axis.
+        if let Some(last) = rules.last_mut().filter(|_| desc.fusion.has_gemm) {
+            *last = DimRule::copy(1, 0);
+        }
+        let (collective, axis, ranks) =
+            (desc.collective, usize::from(desc.axis), self.ranks as i64);
+        match output.extent() {
+            Extent::Result => match (collective.splits_input(), collective.joins_output()) {
+                (true, false) => rules[axis].over = ranks,
+                (false, true) => rules[axis].times = ranks,
+                _ => {}
+            },
+            Extent::Blocks => {
+                rules.last_mut().into_iter().for_each(|it| it.over = NVFP4_BLOCK as i64)
+            }
+            Extent::One => rules = DimRules::from_iter([DimRule::constant(1)]),
+            _ => {}
+        }
+        rules
+    }
+}
+
+/// The shape of x, and K.
+fn gemm_shape(a: &Shape, w: &Shape) -> Result<(Shape, i64)> {
+    match (a.dims(), w.dims()) {
+        ([rows @ .., of_a], &[hidden, of_w]) if may_equal(*of_a, of_w) => {
+            let dims = ArrayVec::<_, MAX_DIMS>::from_iter(rows.iter().copied().chain([hidden]));
+            Ok((Shape::new(&dims)?, of_w.max(*of_a)))
+        }
+        _ => Err(Error::invalid(format!(
+            "a has shape {a:?} and w {w:?}; give a as [..., K] and w as [H, K]"
+        ))),
+    }
+}
+
+/// The axis that the field `name` gives, counted from the front.
+fn axis_in(x: &Shape, name: &str, given: i32) -> Result<u8> {
+    let count = x.dims().len() as i32;
+    match count {
+        _ if (-count..count).contains(&given) => Ok(given.rem_euclid(count) as u8),
+        0 => Err(Error::invalid("x is a scalar, which has no axis; reshape it to [1]")),
+        _ => Err(Error::invalid(format!(
+            "x of shape {x:?} has no axis {given}; set `{name}` from -{count} to {}",
+            count - 1
+        ))),
+    }
+}
+
+fn check(operand: Operand, shape: &Shape, x: &Shape) -> Result<()> {
+    let hidden = x.dims().last().copied().unwrap_or(1);
+    let remedy = match operand.extent() {
+        Extent::LikeX if !may_be(shape.dims(), x.dims()) => format!("the shape of x, {x:?}"),
+        Extent::Row if !is_row(shape, hidden) => {
+            format!("one value for each element of the last axis of x, {x:?}")
+        }
+        Extent::One if !is_row(shape, 1) => "one value".into(),
+        _ => return Ok(()),
+    };
+    Err(Error::invalid(format!("{} has shape {shape:?}; give it {remedy}", operand.name())))
+}
+
+fn may_be(dims: &[i64], wanted: &[i64]) -> bool {
+    dims.len() == wanted.len() && dims.iter().zip(wanted).all(|(&a, &b)| may_equal(a, b))
+}
+
+/// Whether `shape` may be `[length]`. Exporters add leading ones to broadcast.
+fn is_row(shape: &Shape, length: i64) -> bool {
+    let (&last, leading) = shape.dims().split_last().unwrap_or((&1, &[]));
+    may_equal(last, length) && leading.iter().all(|&dim| may_equal(dim, 1))
+}
