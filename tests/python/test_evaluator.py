@@ -8,8 +8,9 @@ from onnx import helper
 
 import mdtrt
 from mdtrt._cuda import has_gpu
-from mdtrt.llm._engines import require_tensorrt
+from mdtrt._tensorrt import import_tensorrt
 from mdtrt.onnx import Evaluator, make_node
+from mdtrt.onnx._files import load
 from mdtrt.onnx._nodes import make_plugin
 from support import make_model, on_threads
 
@@ -85,10 +86,12 @@ def test_a_collective_that_one_rank_does_not_read_still_runs():
 )
 def test_make_node_writes_every_field_with_the_librarys_default(operation, fields):
     node = make_node(operation, ["x"], ["y"], name="layer", world_size=2, **fields)
-    assert (
-        make_plugin(node).state
-        == mdtrt.Plugin(operation, {"world_size": 2} | fields, "layer").state
-    )
+    written = {
+        a.name: helper.get_attribute_value(a) for a in node.attribute if "plugin" not in a.name
+    }
+    written = {k: v.decode() if isinstance(v, bytes) else v for k, v in written.items()}
+    plugin = mdtrt.Plugin(operation, {"world_size": 2} | fields, "layer")
+    assert mdtrt.Plugin(operation, written, "layer").state == plugin.state
     with pytest.raises(mdtrt.Error) as caught:
         make_node(operation, ["x"], ["y"], name="layer", world_size=2, misspelt=1)
     all_fields = str(caught.value).split("use only ")[1].split(", ")
@@ -96,7 +99,8 @@ def test_make_node_writes_every_field_with_the_librarys_default(operation, field
 
 
 def test_an_unnamed_node_gets_the_name_that_tensorrt_gives_it():
-    trt = require_tensorrt()
+    mdtrt.load()
+    trt = import_tensorrt()
     node = helper.make_node(
         "AllReduce", ["x"], ["y"], plugin_namespace="mdtrt", world_size=1, reduce_op="sum"
     )
@@ -108,7 +112,7 @@ def test_an_unnamed_node_gets_the_name_that_tensorrt_gives_it():
     parser = trt.OnnxParser(network, logger)
     assert parser.parse(model.SerializeToString())
     engine = builder.build_serialized_network(network, builder.create_builder_config())
-    assert make_plugin(node).state in bytes(engine)
+    assert make_plugin(load(model).graph[0]).state in bytes(engine)
     np.testing.assert_array_equal(Evaluator(model).run(ONES)[0], ONES["x"])
 
 

@@ -1,5 +1,7 @@
 """mdtrt.onnx.rewrite: each result is run, and compared with the model as it was."""
 
+import copy
+
 import numpy as np
 import onnx
 import onnx.parser
@@ -37,9 +39,9 @@ def parse(body, inputs="float[n,8] x, float[n,8] res", outputs="float[n,8] y", f
 
 
 def rewritten(model, **options):
-    lines, before = [], model.SerializeToString()
+    lines, before = [], copy.deepcopy(model)
     result = rewrite(model, report=lines.append, **options)
-    assert model.SerializeToString() == before
+    assert model == before
     return result, "\n".join(lines)
 
 
@@ -198,11 +200,78 @@ def test_a_group_in_a_larger_world():
     assert "in a world of 4" in rewritten(model, world_size=4)[1]
 
 
-def test_an_unread_collective_becomes_an_output():
-    result, report = rewritten(parse(f"s = {SUM}(x)  unused = Neg(s)  y = Neg(res)"))
-    assert [value.name for value in result.graph.output] == ["y", "s"]
-    assert "no output needs s" in report
-    onnx.checker.check_model(result)
+def fields(node):
+    return {field.name: helper.get_attribute_value(field) for field in node.attribute}
+
+
+def norm(r):
+    return r / np.sqrt(np.mean(r * r, -1, keepdims=True) + 0.25) * CONSTANTS["w"]
+
+
+FEEDS = {"x": CONSTANTS["m8"][:3], "res": CONSTANTS["m8"][5:] ** 2}
+BIASED = f"s = {SUM}(x)  b = Add(s, {{}})  r = Add(b, res) " + NORM
+
+
+def test_a_bias_is_each_ranks_own():
+    models, _ = rewritten([parse(BIASED.format(name)) for name in ("bias", "w")])
+    assert list(map(operations, models)) == [["AllReduceRmsNorm"]] * 2
+    outputs = on_threads(2, lambda rank: Evaluator(models[rank]).run(FEEDS))
+    for (y,), name in zip(outputs, ("bias", "w"), strict=True):
+        np.testing.assert_allclose(y, norm(2 * FEEDS["x"] + CONSTANTS[name] + FEEDS["res"]), 1e-5)
+
+
+@pytest.mark.parametrize(
+    ("other", "reason"),
+    [
+        (BIASED.format("bias"), "rank 1 would fuse it with other fields than rank 0"),
+        (ADD + NORM.replace("0.25", "0.5"), "with other fields"),
+        (ADD + "y = Neg(r)", "rank 1 cannot fuse it"),
+    ],
+)
+def test_ranks_fuse_alike_or_not_at_all(other, reason):
+    models, report = rewritten([parse(ADD + NORM), parse(other)])
+    assert reason in report
+    (y,), _ = on_threads(2, lambda rank: Evaluator(models[rank]).run(FEEDS))
+    np.testing.assert_allclose(y, norm(2 * FEEDS["x"] + FEEDS["res"]), 1e-5)
+
+
+def test_a_fusion_does_not_move_a_sum_past_a_later_one():
+    result, report = rewritten(parse(f"s = {SUM}(x)  t = {SUM}(res)  r = Add(s, t) " + NORM))
+    assert "node_of_s: not fused: t needs a later collective" in report
+    assert [(node.name, node.op_type) for node in result.graph.node] == [
+        ("node_of_s", "AllReduce"),
+        ("node_of_t", "AllReduceRmsNorm"),
+    ]
+    for (y,) in on_threads(2, lambda rank: Evaluator(for_rank(result, rank)).run(FEEDS)):
+        np.testing.assert_allclose(y, norm(2 * FEEDS["x"] + 2 * FEEDS["res"]), 1e-5)
+
+
+def test_an_epsilon_that_a_run_may_replace_is_not_built_in():
+    model = parse(ADD + ROOT + "y = Div(r, root)", "float[n,8] x, float[n,8] res, float eps")
+    assert "epsilon is not one constant" in rewritten(model)[1]
+
+
+@pytest.mark.parametrize(("name", "fused"), [("other", 1), ("sum", 0)])
+def test_a_sum_in_a_branch_is_fused_unless_it_may_meet_the_other_branchs(name, fused):
+    body = f"""z = If(c) <then_branch = t () => (float[n,8] y) {{ [sum] {ADD + NORM} }},
+                          else_branch = e () => (float[n,8] q) {{ [{name}] q = {SUM}(x) }}>"""
+    model = parse(body, "float[n,8] x, float[n,8] res, bool c", "float[n,8] z")
+    models, report = rewritten([model, model])
+    assert f", {fused} fused" in report
+    conditions = [True, bool(fused)]
+    (y,), _ = on_threads(
+        2, lambda r: Evaluator(models[r]).run(FEEDS | {"c": np.bool_(conditions[r])})
+    )
+    np.testing.assert_allclose(y, norm(2 * FEEDS["x"] + FEEDS["res"]), 1e-5)
+
+
+def test_a_functions_default_attribute_reaches_its_collective():
+    reduce = SUM.replace('"sum"', "@how").replace("reduce_op=", "reduce_op: string = ")
+    header = '<domain: "local", opset_import: ["": 23]> F <how: string = "max"> (a) => (b)'
+    body = 's = local.F(x)  y = local.F<how="min">(s)'
+    result, _ = rewritten(parse(body, functions=f"{header} {{ b = {reduce}(a) }}"))
+    assert [fields(node)["reduce_op"] for node in result.graph.node] == [b"max", b"min"]
+    assert len({fields(node)["tag"] for node in result.graph.node}) == 2
 
 
 def test_collectives_in_functions_and_branches():
@@ -219,7 +288,7 @@ def test_collectives_in_functions_and_branches():
 
 
 @pytest.mark.parametrize(
-    ("product", "depth", "before"),
+    ("gemm", "depth", "before"),
     [
         ("MatMul(x, m8)", 8, ["Transpose"]),
         ("Gemm(x, m8)", 8, ["Transpose"]),
@@ -230,12 +299,12 @@ def test_collectives_in_functions_and_branches():
     ("tail", "operation"),
     [("y = {}(p)", "AllReduce"), ("s = {}(p)  r = Add(res, s) " + NORM, "AllReduceRmsNorm")],
 )
-def test_products_are_fused_on_request(product, depth, before, tail, operation):
-    model = parse(f"p = {product} " + tail.format(SUM), f"float[n,{depth}] x, float[n,8] res")
+def test_gemms_are_fused_on_request(gemm, depth, before, tail, operation):
+    model = parse(f"p = {gemm} " + tail.format(SUM), f"float[n,{depth}] x, float[n,8] res")
     assert operations(rewritten(model)[0])[-1] == operation
     result, report = rewritten(model, fuse_gemms=True)
     assert operations(result) == [*before, "Gemm" + operation]
-    assert report.endswith(", 1 with their products")
+    assert report.endswith(", 1 with their GEMMs")
     onnx.checker.check_model(result)
     assert rewritten(result, fuse_gemms=True)[0] == result
     assert_same_as_unsharded(model, result)
@@ -252,13 +321,13 @@ def test_products_are_fused_on_request(product, depth, before, tail, operation):
         (f"p = MatMul(x, m8)  s = {SUM}(p)  y = Mul(s, p)", "2 nodes read p"),
     ],
 )
-def test_other_products_are_left(body, reason):
+def test_other_gemms_are_left(body, reason):
     result, report = rewritten(parse(body), fuse_gemms=True)
     assert "AllReduce" in operations(result)
     assert reason in report
 
 
-def test_shapes_are_inferred_through_a_product():
+def test_shapes_are_inferred_through_a_gemm():
     body = f"p = Gemm<transB=1>(x, m5)  y = {SUM}(p)"
     model, _ = rewritten(parse(body, "float[n,5] x, float[n,8] res"), fuse_gemms=True)
     model.graph.node[0].output[0] = "h"

@@ -57,10 +57,10 @@ def contents(folder):
 def test_polygraphys_shards_give_the_unsharded_result_and_build(sharded, tmp_path):
     before = contents(sharded)
     models = [tmp_path / f"rank{rank}.onnx" for rank in range(2)]
+    patterns = [sharded / "m_tp2_rank{rank}.onnx", tmp_path / "rank{rank}.onnx"]
+    report = python("-m", "mdtrt.onnx", *patterns).stdout
     for rank, model in enumerate(models):
-        source = sharded / f"m_tp2_rank{rank}.onnx"
-        report = python("-m", "mdtrt.onnx", "--rank", rank, source, model).stdout
-        assert "2 converted from DistCollective, 2 fused" in report
+        assert f"rank {rank}: 2 collectives: 2 converted from DistCollective, 2 fused" in report
         onnx.checker.check_model(model)
     assert contents(sharded) == before
     assert sorted(contents(tmp_path)) == [f"rank{r}.onnx{e}" for r in "01" for e in ("", ".data")]
@@ -74,6 +74,7 @@ def test_polygraphys_shards_give_the_unsharded_result_and_build(sharded, tmp_pat
     layers = [layer for engine in found["engines"] for layer in engine["collectives"]]
     assert [layer["operation"] for layer in layers] == ["AllReduceRmsNorm"] * 4
     assert [layer["rank"] for layer in layers] == [0, 0, 1, 1]
+    assert {layer["model"] for layer in layers} == {int(report.split()[-1])}
 
 
 def test_a_rank_outside_the_group_is_refused(sharded, tmp_path):
@@ -139,8 +140,8 @@ def test_a_model_over_two_gigabytes(tmp_path):
             file.seek(size - 1, 1)
             file.write(name.encode())
     onnx.save(model, tmp_path / "in.onnx")
-    report = python("-m", "mdtrt.onnx", tmp_path / "in.onnx", tmp_path / "out.onnx").stdout
-    assert "1 fused" in report
+    files = [tmp_path / "in.onnx", tmp_path / "out.onnx"]
+    assert "1 fused" in python("-m", "mdtrt.onnx", *files).stdout
     weights = rewrite(tmp_path / "out.onnx").graph.initializer[-2:]
     assert [tensor.raw_data[size - 2 :] for tensor in weights] == [b"\0a", b"\0b"]
     (tmp_path / "out.onnx.data").unlink()

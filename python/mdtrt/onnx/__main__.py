@@ -1,48 +1,90 @@
 """python -m mdtrt.onnx: the command line."""
 
 import argparse
-import signal
+import itertools
 import sys
 from pathlib import Path
 
 from mdtrt._error import Error
-from mdtrt.onnx._external import check_destination, load_tensors, save
-from mdtrt.onnx._loading import open_model
-from mdtrt.onnx._rewrite import rewrite_in_place
+from mdtrt._signals import run_command
+from mdtrt.onnx._rewrite import Options, RankChoice, load_shard, rewrite_alone, rewrite_together
+from mdtrt.onnx._saving import check_destinations, save
+
+_RANK = "{rank}"
 
 
 def main() -> None:
-    arguments = _parser().parse_args()
+    arguments = vars(_parser().parse_args())
+    source, destination, lines = arguments.pop("source"), arguments.pop("destination"), []
+    options = Options(**arguments, report=lines.append)
+    together = _RANK in source + destination and not isinstance(options.rank, int)
+    ranks = _all_ranks(source, destination, options.world_size) if together else [options.rank]
+    sources, destinations = (
+        [Path(pattern.replace(_RANK, str(rank))) for rank in ranks]
+        for pattern in (source, destination)
+    )
+    models = list(map(load_shard, sources))
+    data = check_destinations(models, sources, destinations)
     try:
-        model = open_model(arguments.source)
-        check_destination(model, arguments.source, arguments.destination)
-        load_tensors(model, arguments.source, only_small=True)
-        lines: list[str] = []
-        rewrite_in_place(
-            model, arguments.world_size, arguments.rank, arguments.fuse_gemms, lines.append
-        )
-        save(model, arguments.source, arguments.destination)
-        print(*lines, sep="\n")
-    except (Error, OSError) as error:
-        sys.exit(f"mdtrt.onnx: error: {error}")
-    except KeyboardInterrupt:
-        sys.exit(128 + signal.SIGINT)
+        if together:
+            rewrite_together(models, options)
+        else:
+            rewrite_alone(models[0], options, [*sources, *destinations])
+    except Error:
+        sys.stderr.writelines(f"{line}\n" for line in lines if ": left: " in line)
+        raise
+    # The model itself may go to stdout.
+    stream = sys.stderr if any(map(_is_stdout, destinations)) else sys.stdout
+    save(models, destinations, data)
+    text = "\n".join(lines)
+    print(text.encode(stream.encoding, "backslashreplace").decode(stream.encoding), file=stream)
+
+
+def _all_ranks(source: str, destination: str, world_size: int | None) -> list[int]:
+    if _RANK not in destination:
+        raise Error(f"IN names every rank's file, so OUT needs {_RANK} too")
+    if _RANK not in source and world_size is None:
+        raise Error(f"IN has no {_RANK}, so add --world-size N to say how many files to write")
+    if world_size is not None and not 1 <= world_size <= 4096:
+        raise Error("--world-size must be from 1 to 4096")
+    absent = (n for n in itertools.count(1) if not Path(source.replace(_RANK, str(n))).exists())
+    return list(range(world_size or next(absent)))
+
+
+def _is_stdout(path: Path) -> bool:
+    stdout = Path("/dev/stdout")
+    return path.exists() and stdout.exists() and path.samefile(stdout)
+
+
+def _rank(text: str) -> RankChoice:
+    if text in ("any", "-1"):
+        return "any"
+    if not text.isdecimal():
+        raise argparse.ArgumentTypeError(f"{text!r} is neither a rank nor `any`")
+    return int(text)
 
 
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         "python -m mdtrt.onnx",
-        description="Turn a model's DistCollective nodes into mdtrt's plugins, and fuse "
-        "all-reduce, add and RMSNorm.",
+        description="Turn TensorRT's and ONNX Runtime's collectives into mdtrt's plugins, and "
+        "fuse, order and stamp them.",
+        epilog="example: python -m mdtrt.onnx 'split_rank{rank}.onnx' 'rank{rank}.onnx'",
     )
     add = parser.add_argument
-    add("source", type=Path, metavar="IN", help="one rank's model; it is left as it is")
-    add("destination", type=Path, metavar="OUT", help="external weights go to OUT.data")
-    add("--world-size", type=int, metavar="N", help="default: the fewest ranks that the nodes need")
-    add("--rank", type=int, metavar="R", help="whose shard this is; default: any rank may run it")
+    add("source", metavar="IN", help="a rank's model, or with {rank} all of them; it is only read")
+    add("destination", metavar="OUT", help="external weights go to OUT.data")
+    add("--world-size", type=int, metavar="N", help="default: what the files and nodes need")
+    add(
+        "--rank",
+        type=_rank,
+        metavar="R",
+        help="whose shard this is, or `any`; default: what the model or its name says",
+    )
+    add("--model-name", metavar="NAME", help="names the build, for ranks rewritten one at a time")
     add("--fuse-gemms", action="store_true", help="also fuse the MatMul or Gemm before each sum")
     return parser
 
 
 if __name__ == "__main__":
-    main()
+    run_command("mdtrt.onnx", main)

@@ -1,10 +1,10 @@
 """TensorRT's DistCollective nodes as our plugins."""
 
-from onnx import NodeProto
+import onnx_ir as ir
 
 from mdtrt._error import Error
 from mdtrt._plugin import FieldValue
-from mdtrt.onnx._nodes import layer_name, make_node, node_fields
+from mdtrt.onnx._nodes import become_plugin, layer_name, node_fields
 
 OP_TYPE = "DistCollective"
 
@@ -21,13 +21,13 @@ _OPERATIONS = {
 }
 
 
-def ranks_needed(node: NodeProto) -> int:
+def ranks_needed(node: ir.Node) -> int:
     """The smallest world that the node can run in."""
     count, group = _members(node)
     return max([count, *(rank + 1 for rank in group)])
 
 
-def convert(node: NodeProto, world_size: int) -> None:
+def convert(node: ir.Node, world_size: int) -> None:
     """Turns the node into our plugin, in place."""
     name, given = layer_name(node), node_fields(node)
     kind = str(given.get("collective_operation", "")).lower()
@@ -36,7 +36,7 @@ def convert(node: NodeProto, world_size: int) -> None:
     operation, *taken = _OPERATIONS[kind]
     if missing := [field for field in taken if field not in given]:
         raise Error(f"{name}: {kind} needs the attribute `{missing[0]}`")
-    if len(node.input) != 1 or len(node.output) != 1:
+    if len(node.inputs) != 1 or len(node.outputs) != 1:
         raise Error(f"{name}: a {OP_TYPE} has one input and one output")
     count, group = _members(node)
     if not group and count != world_size:
@@ -45,12 +45,10 @@ def convert(node: NodeProto, world_size: int) -> None:
             "list the ranks that take part in `groups`"
         )
     fields: dict[str, FieldValue] = {field: given[field] for field in taken} | {"group": group}
-    node.CopyFrom(
-        make_node(operation, node.input, node.output, name=name, world_size=world_size, **fields)
-    )
+    become_plugin(node, operation, fields | {"world_size": world_size})
 
 
-def _members(node: NodeProto) -> tuple[int, list[int]]:
+def _members(node: ir.Node) -> tuple[int, list[int]]:
     name, given = layer_name(node), node_fields(node)
     count, group = given.get("nb_rank"), given.get("groups", [])
     if not isinstance(count, int) or count < 1:

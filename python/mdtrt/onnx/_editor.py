@@ -1,212 +1,165 @@
-"""Finding and replacing patterns in a model's main graph."""
+"""What patterns ask of a model, and replacing the nodes that they match."""
 
-import graphlib
-import heapq
+import dataclasses
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
-from typing import Any, cast
+from collections.abc import Callable, Sequence
+from typing import Any
 
-import onnx
-from onnx import NodeProto, external_data_helper, numpy_helper
-from onnx.reference import ReferenceEvaluator
+import onnx_ir as ir
 
 from mdtrt._dtypes import Array
-from mdtrt._error import Error
-from mdtrt.onnx._nodes import all_nodes, is_plugin
-from mdtrt.onnx._types import TensorType, infer_types, is_small
-
-_FOLDED = ("Cast", "Constant", "Identity", "Reshape", "Unsqueeze")
+from mdtrt.onnx import _graphs
+from mdtrt.onnx._constants import constant
+from mdtrt.onnx._graphs import is_op, subgraphs
+from mdtrt.onnx._nodes import DOMAIN, field, plugin_node, plugins
+from mdtrt.onnx._types import TensorType, tensor_types
 
 
 class NoMatch(Exception):
     """A pattern does not apply. The message tells the user why."""
 
 
+@dataclasses.dataclass(frozen=True)
+class Fusion:
+    """A plugin to put in a collective's place. Finding one changes nothing, as others may veto."""
+
+    description: str
+    operation: str
+    fields: dict[str, Any]
+    inputs: Sequence[ir.Value | Callable[[], ir.Value]]  # A function makes one that is new.
+    outputs: Sequence[ir.Value]  # The tensors that it makes instead of their present producers.
+
+
+Pattern = Callable[["Editor", ir.Node], Fusion]
+
+
 class Editor:
-    """Changes `model`, which is whole again after `finish`. Tensors are given by name."""
+    """Changes a sorted model, which `tidy` makes whole again. No query walks the graph."""
 
-    def __init__(self, model: onnx.ModelProto) -> None:
-        self._model = model
-        sort_nodes(model.graph)
-        self.types: dict[str, TensorType] = defaultdict(TensorType, infer_types(model))
-        self._initializers = {tensor.name: tensor for tensor in model.graph.initializer}
-        self._outputs = {value.name for value in model.graph.output}
-        self._producers: dict[str, NodeProto] = {}
-        self._readers: dict[str, list[NodeProto]] = defaultdict(list)
-        self._nodes: dict[int, NodeProto] = {}
-        self._released: set[str] = set()
-        for node in model.graph.node:
-            self._add(node)
+    def __init__(self, model: ir.Model, trust_declared: bool) -> None:
+        self._graph = model.graph
+        known = tensor_types(model, trust_declared=trust_declared)
+        self.types: dict[ir.Value, TensorType] = defaultdict(TensorType, known)
+        self._names = _graphs.Names(model.graph)
+        self._constants: dict[ir.Value | None, Array | None] = {}
+        self._place = {node: place for place, node in enumerate(plugins(model.graph))}
+        self._waits_for: dict[ir.Value, int] = {}  # The place of the last collective it needs.
+        self._varying: set[ir.Value] = set()
+        self._survey(model.graph)
+        self._successors: dict[ir.Value, ir.Value] = {}
+        self._outputs = {it for graph in _graphs.all_graphs(model.graph) for it in graph.outputs}
+        self._replaced: set[ir.Node] = set()
+        self._released: set[ir.Value] = set()
 
-    def plugins(self, *operations: str) -> list[NodeProto]:
-        """Our nodes of these operations, or all of ours."""
-        ours = filter(is_plugin, self._nodes.values())
-        return [node for node in ours if not operations or node.op_type in operations]
+    def readers(self, value: ir.Value, *op_types: str) -> list[ir.Node]:
+        """The standard nodes of these types that read `value` in its own graph."""
+        readers = (node for node in value.consumers() if is_op(node, *op_types))
+        return [it for it in readers if it.graph is value.graph and _is_well_formed(it)]
 
-    def producer(self, tensor: str) -> NodeProto | None:
-        return self._producers.get(tensor)
-
-    def readers(self, tensor: str, *op_types: str) -> list[NodeProto]:
-        """The standard nodes of these types that read `tensor`, or all that do."""
-        return [node for node in self._readers[tensor] if not op_types or is_op(node, *op_types)]
-
-    def only_reader(self, tensor: str) -> NodeProto:
+    def only_reader(self, value: ir.Value) -> ir.Node:
         """For a tensor that a fusion would make disappear."""
-        if tensor in self._outputs:
-            raise NoMatch(f"{tensor} is an output of the model")
-        if len(readers := self._readers[tensor]) != 1:
-            raise NoMatch(f"{len(readers)} nodes read {tensor}, not one")
+        if value in self._outputs:
+            where = "of the model" if value.graph is self._graph else "inside a branch or a loop"
+            raise NoMatch(f"{value.name} is an output {where}")
+        if len(readers := value.consumers()) != 1:
+            raise NoMatch(f"{len(readers)} nodes read {value.name}, not one")
+        if readers[0].graph is not value.graph:
+            raise NoMatch(f"{value.name} is read inside a branch or a loop")
+        if not _is_well_formed(readers[0]):
+            raise NoMatch(f"the {readers[0].op_type} that reads {value.name} is not valid")
         return readers[0]
 
-    def depends_on(self, tensor: str, source: str) -> bool:
-        return source in self._ancestry(tensor)
+    def is_ready(self, value: ir.Value, collective: ir.Node) -> bool:
+        """Whether `collective` can read `value` and keep its place among the collectives."""
+        return self._waits_for.get(value, -1) < self._place[collective]
 
-    def is_fixed(self, tensor: str) -> bool:
-        """Whether `tensor` is made from weights alone."""
-        ancestry = self._ancestry(tensor)
-        return all(name in self._producers or name in self._initializers for name in ancestry)
+    def is_fixed(self, value: ir.Value) -> bool:
+        """Whether `value` is made from weights alone."""
+        return value not in self._varying
 
-    def constant(self, tensor: str) -> Array | None:
-        """The value of a small tensor, if the model states it."""
-        if stored := self._initializers.get(tensor):
-            at_hand = is_small(stored) and not external_data_helper.uses_external_data(stored)
-            return numpy_helper.to_array(stored) if at_hand else None
-        node = self.producer(tensor)
-        if node is None or not is_op(node, *_FOLDED):
-            return None
-        feeds = {name: self.constant(name) for name in node.input}
-        stored_apart = (external_data_helper.uses_external_data(a.t) for a in node.attribute)
-        if any(value is None for value in feeds.values()) or any(stored_apart):
-            return None
-        opsets = {opset.domain: opset.version for opset in self._model.opset_import}
-        return cast(list[Array], ReferenceEvaluator(node, opsets).run(None, feeds))[0]
+    def constant(self, value: ir.Value | None) -> Array | None:
+        if value not in self._constants:
+            self._constants[value] = constant(value)
+        return self._constants[value]
 
-    def unused_name(self, name: str) -> str:
-        while name in self.types or name in self._producers:
-            name += "_"
-        return name
+    def add_constant(self, name: str, array: Array) -> ir.Value:
+        name = self._names.new(name)
+        value = ir.Value(name=name, const_value=ir.tensor(array, name=name))
+        value.dtype, value.shape = value.const_value.dtype, value.const_value.shape
+        self._graph.register_initializer(value)
+        self.types[value] = TensorType(value.dtype, array.shape)
+        return value
 
-    def add_constant(self, name: str, value: Array) -> str:
-        """Adds an initializer, and returns the unused name that it was given."""
-        name = self.unused_name(name)
-        self._model.graph.initializer.append(numpy_helper.from_array(value, name))
-        stored = self._initializers[name] = self._model.graph.initializer[-1]
-        self.types[name] = TensorType(stored.data_type, value.shape)
-        return name
+    def add_node(
+        self, before: ir.Node, op_type: str, inputs: list[ir.Value], name: str, **options: Any
+    ) -> ir.Value:
+        name = self._names.new(name)
+        node = ir.node(op_type, inputs, options, outputs=[ir.Value(name=name)], name=name)
+        before.graph.insert_before(before, node)
+        self._note(node, inputs)
+        return node.outputs[0]
 
-    def replace(self, node: NodeProto) -> None:
-        """Makes `node` the producer of its outputs, and drops what only the old ones needed."""
-        old = {id(n): n for n in map(self.producer, node.output) if n}
-        for replaced in old.values():
-            self._remove(replaced)
-        self._add(node)
-        pending = [name for replaced in old.values() for name in _reads(replaced)]
-        while pending:
-            source = self.producer(pending.pop())
-            if source and all(map(self._is_unread, source.output)):
-                self._remove(source)
-                pending += _reads(source)
+    def apply(self, collective: ir.Node, fusion: Fusion) -> ir.Node:
+        inputs = [it if isinstance(it, ir.Value) else it() for it in fusion.inputs]
+        node = plugin_node(fusion.operation, inputs, name=collective.name, **fusion.fields)
+        collective.graph.insert_before(collective, node)
+        self._place[node] = self._place[collective]
+        self._note(node, inputs)
+        token = collective.outputs[-1:] if field(collective, "has_token") else ()
+        for old, new in zip([*fusion.outputs, *token], node.outputs, strict=True):
+            self._drop(old.producer())
+            _graphs.take_over(old, new)
+            self.types[new] = self.types[old]
+            if old in self._outputs:
+                self._successors[old] = new
+                self._outputs.add(new)
+        self._drop(collective)
+        return node
 
-    def add_output(self, tensor: str) -> None:
-        self._outputs.add(tensor)
-        self._model.graph.output.append(self.types[tensor].describe(tensor))
+    def tidy(self) -> None:
+        """Drops what only the replaced nodes needed. The nodes may be out of order afterwards."""
+        if not self._replaced:
+            return
+        graphs = _graphs.all_graphs(self._graph)
+        _graphs.replace_outputs(graphs, self._successors)
+        for node in reversed(list(_graphs.all_nodes(self._graph))):
+            is_plain = node.domain != DOMAIN and not subgraphs(node)
+            released = is_plain and not self._released.isdisjoint(node.outputs)
+            if released and all(map(_is_unread, node.outputs)):
+                self._drop(node)
+        _graphs.remove_nodes(self._replaced)
+        for value in self._released:
+            if value.is_initializer() and not value.is_graph_input() and _is_unread(value):
+                del value.graph.initializers[value.name]
+        self._successors, self._replaced, self._released = {}, set(), set()
 
-    def reaches_an_output(self, node: NodeProto) -> bool:
-        """Whether the node's values, and not just their shapes, are needed."""
-        seen, pending = set(node.output), list(node.output)
-        while pending:
-            if (name := pending.pop()) in self._outputs:
-                return True
-            for reader in self._readers[name]:
-                if not is_op(reader, "Shape", "Size"):
-                    pending += (new := set(reader.output) - seen)
-                    seen |= new
-        return False
+    def _drop(self, node: ir.Node) -> None:
+        self._replaced.add(node)
+        self._released.update(value for value in node.inputs if value is not None)
+        _graphs.detach(node)
 
-    def finish(self) -> None:
-        graph = self._model.graph
-        _set_nodes(graph, self._nodes.values())
-        sort_nodes(graph)
-        gone = set(filter(self._is_unread, self._released)) - self._producers.keys()
-        gone -= {value.name for value in graph.input}
-        for entries in (graph.initializer, graph.value_info):
-            for index in reversed(range(len(entries))):
-                if entries[index].name in gone:
-                    del entries[index]
+    def _survey(self, graph: ir.Graph) -> None:
+        self._varying.update(value for value in graph.inputs if not value.is_initializer())
+        for node in graph:
+            sources = [value for value in node.inputs if value is not None]
+            for inner in subgraphs(node):
+                self._survey(inner)
+                sources += [*inner.inputs, *(value for it in inner for value in it.outputs)]
+            self._note(node, sources)
 
-    def _ancestry(self, tensor: str) -> Iterator[str]:
-        seen, pending = {tensor}, [tensor]
-        while pending:
-            yield (name := pending.pop())
-            if node := self.producer(name):
-                pending += (new := set(_reads(node)) - seen)
-                seen |= new
-
-    def _is_unread(self, tensor: str) -> bool:
-        return not self._readers[tensor] and tensor not in self._outputs
-
-    def _add(self, node: NodeProto) -> None:
-        self._nodes[id(node)] = node
-        self._producers |= {name: node for name in node.output if name}
-        for name in _reads(node):
-            self._readers[name].append(node)
-
-    def _remove(self, node: NodeProto) -> None:
-        del self._nodes[id(node)]
-        for name in node.output:
-            self._producers.pop(name, None)
-        for name in _reads(node):
-            self._readers[name] = [other for other in self._readers[name] if other is not node]
-        self._released.update(node.output, node.input)
+    def _note(self, node: ir.Node, sources: list[ir.Value]) -> None:
+        places = [self._place.get(node, -1), *(self._waits_for.get(it, -1) for it in sources)]
+        self._waits_for.update(dict.fromkeys(node.outputs, max(places)))
+        if not self._varying.isdisjoint(sources):
+            self._varying.update(node.outputs)
 
 
-def is_op(node: NodeProto, *op_types: str) -> bool:
-    return node.op_type in op_types and node.domain in ("", "ai.onnx") and not is_plugin(node)
+def _is_unread(value: ir.Value) -> bool:
+    return not value.is_graph_output() and not value.uses()
 
 
-def other_input(node: NodeProto, tensor: str) -> str:
-    """The second operand of a binary node that reads `tensor`."""
-    return str(node.input[1] if node.input[0] == tensor else node.input[0])
-
-
-def attributes(node: NodeProto) -> dict[str, Any]:
-    return {field.name: onnx.helper.get_attribute_value(field) for field in node.attribute}
-
-
-def sort_nodes(graph: onnx.GraphProto) -> None:
-    """Puts producers before their readers and otherwise keeps the order."""
-    nodes = list(graph.node)
-    made_by = {name: index for index, node in enumerate(nodes) for name in node.output if name}
-    sorter = graphlib.TopologicalSorter(
-        {i: [made_by[name] for name in _reads(n) if name in made_by] for i, n in enumerate(nodes)}
-    )
-    try:
-        sorter.prepare()
-    except graphlib.CycleError as error:
-        raise Error(f"the graph has a cycle through {nodes[error.args[1][0]].output[0]}") from None
-    ready: list[int] = []
-    order = []
-    while sorter.is_active():
-        for index in sorter.get_ready():
-            heapq.heappush(ready, index)
-        order.append(heapq.heappop(ready))
-        sorter.done(order[-1])
-    if order != sorted(order):
-        _set_nodes(graph, (nodes[index] for index in order))
-
-
-def _set_nodes(graph: onnx.GraphProto, nodes: Iterable[NodeProto]) -> None:
-    copies = onnx.GraphProto(node=nodes)
-    del graph.node[:]
-    graph.node.extend(copies.node)
-
-
-def _reads(node: NodeProto) -> list[str]:
-    """Its inputs, and whatever its branches or body take from outside."""
-    names = list(node.input)
-    for body in (field.g for field in node.attribute if field.HasField("g")):
-        inner = list(all_nodes(body))
-        own = {name for n in inner for name in n.output} | {value.name for value in body.input}
-        read = [name for n in inner for name in n.input] + [value.name for value in body.output]
-        names += [name for name in read if name not in own]
-    return [name for name in dict.fromkeys(names) if name]
+def _is_well_formed(node: ir.Node) -> bool:
+    """So that patterns may index its operands."""
+    is_binary = node.op_type in ("Add", "Div", "Mul", "Pow") or "Normalization" in node.op_type
+    operands = node.inputs[: 1 + is_binary]
+    return len(operands) == 1 + is_binary and None not in operands and bool(node.outputs)

@@ -1,146 +1,194 @@
-"""Rewriting a sharded model: the order of the passes, and their report."""
+"""Rewriting sharded models: the order of the passes, and their report."""
 
+import dataclasses
+import os
 import sys
-from collections.abc import Callable
+from collections.abc import Sequence
 from pathlib import Path
+from typing import Literal, overload
 
 import onnx
-import onnx.inliner
+import onnx_ir as ir
 
-from mdtrt.onnx import _dist_collective
-from mdtrt.onnx._editor import Editor, NoMatch
-from mdtrt.onnx._external import load_tensors
-from mdtrt.onnx._fuse_gemm import fuse_gemm
-from mdtrt.onnx._fuse_norm import fuse_norm
-from mdtrt.onnx._loading import Source, open_model
-from mdtrt.onnx._nodes import adopt_plugins, all_nodes, is_plugin, layer_name, make_plugin
+from mdtrt._capi import integer
+from mdtrt._error import Error
+from mdtrt.onnx import _convert, _ranks, _stamp
+from mdtrt.onnx._chain import chain, unchain
+from mdtrt.onnx._files import load, to_proto
+from mdtrt.onnx._fuse import Rank, Report, fuse
+from mdtrt.onnx._graphs import sort_nodes
+from mdtrt.onnx._loading import Source
+from mdtrt.onnx._nodes import adopt_plugins, plugins
 
-Report = Callable[[str], object]
+RankChoice = int | Literal["any"] | None
 
 
 def to_stderr(line: str) -> None:
     print(line, file=sys.stderr)
 
 
+@dataclasses.dataclass(frozen=True)
+class Options:
+    """As `rewrite` takes them."""
+
+    world_size: int | None = None
+    rank: RankChoice = None
+    model_name: str | None = None
+    fuse_gemms: bool = False
+    report: Report = to_stderr
+
+
+@overload
 def rewrite(
     model: Source,
     *,
+    world_size: int | None = ...,
+    rank: RankChoice = ...,
+    model_name: str | None = ...,
+    fuse_gemms: bool = ...,
+    report: Report = ...,
+) -> onnx.ModelProto: ...
+@overload
+def rewrite(
+    model: list[Source] | tuple[Source, ...],
+    *,
+    world_size: int | None = ...,
+    rank: Literal["any"] | None = ...,
+    model_name: str | None = ...,
+    fuse_gemms: bool = ...,
+    report: Report = ...,
+) -> list[onnx.ModelProto]: ...
+def rewrite(
+    model: Source | list[Source] | tuple[Source, ...],
+    *,
     world_size: int | None = None,
-    rank: int | None = None,
+    rank: RankChoice = None,
+    model_name: str | None = None,
     fuse_gemms: bool = False,
     report: Report = to_stderr,
-) -> onnx.ModelProto:
-    """A copy of one rank's model with mdtrt's collectives in place of TensorRT's, and fused.
+) -> onnx.ModelProto | list[onnx.ModelProto]:
+    """Copies of the ranks' models with mdtrt's collectives, fused, ordered and stamped.
 
-    With `rank`, the engine refuses to run as any other.
+    Give a list of all ranks' models in rank order, so that the stamp covers their weights. For one
+    model, `rank` says whose it is, or is "any", and `model_name` names the build.
     With `fuse_gemms`, a sum also takes over the MatMul or Gemm that feeds it.
     `report` gets a line for each thing done or left. Given a path, the result holds its weights.
     """
-    result = open_model(model)
-    if not isinstance(model, onnx.ModelProto):
-        load_tensors(result, Path(model))
-    rewrite_in_place(result, world_size, rank, fuse_gemms, report)
-    return result
+    options = Options(world_size, rank, model_name, fuse_gemms, report)
+    if isinstance(model, list | tuple):
+        models = [load_shard(source) for source in model]
+        rewrite_together(models, options)
+        return list(map(to_proto, models))
+    loaded = load_shard(model)
+    rewrite_alone(loaded, options, [Path(model)] if isinstance(model, str | os.PathLike) else [])
+    return to_proto(loaded)
 
 
-def rewrite_in_place(
-    model: onnx.ModelProto,
-    world_size: int | None,
-    rank: int | None,
-    fuse_gemms: bool,
-    report: Report,
+def finish(
+    models: Sequence[ir.Model], *, fuse_gemms: bool = False, report: Report = to_stderr
 ) -> None:
-    _inline_collectives(model)
-    converted = _convert(model, world_size, report)
-    if plugins := list(filter(is_plugin, all_nodes(model.graph))):
+    """Fuses, chains and stamps, in place, the models that a tool has made for ranks 0, 1, ...
+
+    The shapes that they declare must be those of the shards.
+    """
+    for rank, model in enumerate(models):
         adopt_plugins(model)
-    for node in plugins:
-        make_plugin(node)  # Checks the fields, which the patterns then trust.
-    for name in _nested_reductions(model.graph):
-        report(f"{name}: not fused: it is inside a branch or a loop")
-
-    graph = Editor(model)
-    fused = _fuse(graph, graph.plugins("AllReduce"), fuse_norm, report)
-    summary = f"{converted} converted from DistCollective, {fused} fused"
-    if fuse_gemms:
-        sums = graph.plugins("AllReduce", "AllReduceRmsNorm")
-        summary += f", {_fuse(graph, sums, fuse_gemm, report)} with their products"
-    _keep_alive(graph, report)
-    graph.finish()
-    if rank is not None:
-        for node in filter(is_plugin, all_nodes(model.graph)):
-            _set_rank(node, rank)
-    report(f"{len(plugins)} collective{'s' * (len(plugins) != 1)}: {summary}")
+        sort_nodes(model.graph)
+        _convert.complete_plugins(model)
+        _ranks.set_rank(model, rank)
+    _fuse_and_chain(_with_reports(models, report), [""] * len(models), fuse_gemms, True)
+    _stamp.stamp_together(models, None)
 
 
-def _set_rank(node: onnx.NodeProto, rank: int) -> None:
-    others = [field for field in node.attribute if field.name != "rank"]
-    del node.attribute[:]
-    node.attribute.extend([*others, onnx.helper.make_attribute("rank", rank)])
-    make_plugin(node)  # Checks that the rank is in the group.
+def load_shard(source: Source) -> ir.Model:
+    model = load(source, inline=_convert.has_collectives)
+    _convert.complete_plugins(model)
+    return model
 
 
-def _inline_collectives(model: onnx.ModelProto) -> None:
-    """Each call of a function must become a layer with a name of its own."""
-    inner = (node for function in model.functions for node in all_nodes(function))
-    if not any(is_plugin(node) or node.op_type == _dist_collective.OP_TYPE for node in inner):
-        return
-    # The inliner cannot take 2 GB, so it gets the weights' names alone.
-    graph = model.graph
-    outline = onnx.ModelProto(
-        ir_version=model.ir_version,
-        opset_import=model.opset_import,
-        functions=model.functions,
-        graph=onnx.GraphProto(node=graph.node, input=graph.input, output=graph.output),
-    )
-    outline.graph.initializer.extend(onnx.TensorProto(name=t.name) for t in graph.initializer)
-    inlined = onnx.inliner.inline_local_functions(outline)
-    del graph.node[:], model.functions[:], model.opset_import[:]
-    graph.node.extend(inlined.graph.node)
-    model.functions.extend(inlined.functions)
-    model.opset_import.extend(inlined.opset_import)
+def rewrite_together(models: Sequence[ir.Model], options: Options) -> None:
+    """Rewrites every rank's model, so that they are fused alike and the stamp covers them all."""
+    if (choice := _checked(options)) not in (None, _ranks.ANY):
+        raise Error("a list holds every rank's model, in order; leave out `rank`")
+    size = options.world_size or max([1, len(models), *map(_convert.ranks_needed, models)])
+    if size != len(models):
+        raise Error(f"the model has {size} ranks, but {len(models)} were given; give them all")
+    ranks, summaries = _with_reports(models, options.report), []
+    for index, rank in enumerate(ranks):
+        summaries.append(_convert.convert(rank.model, size, rank.report) + ", ")
+        _require_collectives(rank.model, f"the model of rank {index}")
+        _ranks.set_rank(rank.model, index if choice is None else choice)
+    _stamp.check_one_build(models)
+    _fuse_and_chain(ranks, summaries, options.fuse_gemms)
+    number = _stamp.stamp_together(models, options.model_name)
+    options.report(f"{size} rank{'s' * (size != 1)}, stamped as model {number}")
 
 
-def _convert(model: onnx.ModelProto, world_size: int | None, report: Report) -> int:
-    nodes = [node for node in all_nodes(model.graph) if node.op_type == _dist_collective.OP_TYPE]
-    if world_size is None:
-        world_size = max(map(_dist_collective.ranks_needed, nodes), default=1)
-    for node in nodes:
-        _dist_collective.convert(node, world_size)
-        report(f"{node.name}: DistCollective is now {node.op_type}, in a world of {world_size}")
-    for node in all_nodes(model.graph):
-        if any(field.name == "nb_rank" and field.i > 1 for field in node.attribute):
-            report(
-                f"{layer_name(node)}: left: mdtrt has no multi-device {node.op_type}, "
-                "so the engine still needs TensorRT's communicator"
-            )
-    return len(nodes)
+def rewrite_alone(model: ir.Model, options: Options, paths: Sequence[Path]) -> None:
+    """Rewrites one rank's model. `paths` are the files that it comes from and goes to."""
+    rank, report = _checked(options), options.report
+    summary = _convert.convert(model, options.world_size or _convert.ranks_needed(model), report)
+    if options.world_size is not None or rank is not None:
+        _require_collectives(model, "the model")
+    if plugins(model.graph):
+        _ranks.set_rank(model, _find_rank(model, paths, report) if rank is None else rank)
+    if _stamp.stamp_alone(model, options.model_name):
+        report(
+            "the stamp covers the collectives but not the weights; to tell builds apart, "
+            "rewrite all ranks at once or give --model-name"
+        )
+    _fuse_and_chain([Rank(model, report)], [f"{summary}, "], options.fuse_gemms)
 
 
-def _nested_reductions(graph: onnx.GraphProto) -> list[str]:
-    nested = (n for node in graph.node for field in node.attribute for n in all_nodes(field.g))
-    return [layer_name(node) for node in nested if is_plugin(node) and node.op_type == "AllReduce"]
+def _fuse_and_chain(
+    ranks: list[Rank], summaries: list[str], fuse_gemms: bool, trust_declared: bool = False
+) -> None:
+    for rank in ranks:
+        unchain(rank.model)
+    counts = fuse(ranks, fuse_gemms, trust_declared)
+    for rank, converted, fused in zip(ranks, summaries, counts, strict=True):
+        nodes = plugins(rank.model.graph)
+        if output := chain(rank.model):
+            rank.report(f"no output is sure to need the last collective, so {output} is one now")
+        rank.report(f"{len(nodes)} collective{'s' * (len(nodes) != 1)}: {converted}{fused}")
 
 
-def _fuse(
-    graph: Editor,
-    nodes: list[onnx.NodeProto],
-    pattern: Callable[[Editor, onnx.NodeProto], str],
-    report: Report,
-) -> int:
-    fused = 0
-    for node in nodes:
-        try:
-            report(f"{layer_name(node)}: fused with {pattern(graph, node)}")
-            fused += 1
-        except NoMatch as obstacle:
-            report(f"{layer_name(node)}: not fused: {obstacle}")
-    return fused
+def _find_rank(model: ir.Model, paths: Sequence[Path], report: Report) -> int:
+    if (rank := _ranks.saved_rank(model)) is not None:
+        return rank
+    if (rank := _ranks.rank_in_names(model, paths)) is not None:
+        report(f"saved as rank {rank}, which the file's name says")
+        return rank
+    if paths and (weight := _ranks.find_shard(model)):
+        raise Error(
+            f"{paths[0]} does not say whose shard it is, and {weight} may differ between ranks; "
+            "add --rank R, or --rank any if any rank may run it (in Python, rank=R or rank='any')"
+        )
+    report("no rank is saved, so any rank may run this model")
+    return _ranks.ANY
 
 
-def _keep_alive(graph: Editor, report: Report) -> None:
-    """The builder would delete an unread collective on this rank alone, and the others wait."""
-    for node in reversed(graph.plugins()):
-        if not graph.reaches_an_output(node):
-            graph.add_output(node.output[0])
-            report(f"{layer_name(node)}: no output needs {node.output[0]}, so it is now one itself")
+def _require_collectives(model: ir.Model, what: str) -> None:
+    if not plugins(model.graph):
+        raise Error(
+            f"{what} has no collective that mdtrt can run, so it is not a shard; "
+            "split it first, with `python -m mdtrt.shard`"
+        )
+
+
+def _checked(options: Options) -> int | None:
+    """Checks the options, and gives the value that they ask for in the field `rank`."""
+    if options.world_size is not None:
+        integer("world_size", options.world_size, 1, 2**31 - 1)
+    if not isinstance(options.model_name, str | None) or options.model_name == "":
+        raise Error("the model's name must be a string, and not an empty one")
+    if options.rank is None:
+        return None
+    return _ranks.ANY if options.rank == "any" else integer("rank", options.rank, -1, 2**31 - 1)
+
+
+def _with_reports(models: Sequence[ir.Model], report: Report) -> list[Rank]:
+    def prefixed(rank: int) -> Report:
+        return lambda line: report(f"rank {rank}: {line}")
+
+    return [Rank(model, prefixed(rank)) for rank, model in enumerate(models)]
