@@ -6,6 +6,7 @@ import sys
 from pathlib import Path
 
 import mdtrt
+from mdtrt._signals import run_command
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 RANKS = 3
@@ -23,10 +24,14 @@ def is_current() -> bool:
 
 def run(*command: str, capture: bool = False) -> str:
     print(f"\n$ {shlex.join(command)}", flush=True)
-    result = subprocess.run(command, stdout=subprocess.PIPE if capture else None, text=True)
-    if result.returncode:
-        sys.exit(result.stdout or result.returncode)
-    return result.stdout
+    with subprocess.Popen(command, stdout=subprocess.PIPE if capture else None, text=True) as child:
+        try:
+            output, _ = child.communicate()
+        finally:
+            child.terminate()  # Killed, it could not clean up.
+    if child.returncode:
+        sys.exit(output or child.returncode)
+    return output
 
 
 def main() -> None:
@@ -44,7 +49,4 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    try:
-        main()
-    except KeyboardInterrupt:
-        sys.exit(130)
+    run_command("demo", main)

@@ -11,6 +11,7 @@ import tempfile
 import transformers
 
 from mdtrt._cuda import has_gpu
+from mdtrt._signals import run_command
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 PROMPT = "The history of the steam engine begins"
@@ -22,15 +23,19 @@ def llm(*arguments: str, **settings: str) -> str | None:
     """What `python -m mdtrt.llm` prints, or None if it fails."""
     command = [sys.executable, "-m", "mdtrt.llm", *arguments]
     print("\n$", *map("=".join, settings.items()), shlex.join(command), flush=True)
-    result = subprocess.run(command, stdout=subprocess.PIPE, text=True, env=os.environ | settings)
-    return None if result.returncode else result.stdout
+    with subprocess.Popen(command, stdout=subprocess.PIPE, env=os.environ | settings) as process:
+        try:
+            output = process.communicate()[0].decode()
+        finally:
+            process.terminate()  # Killed, it could not stop its ranks.
+    return None if process.returncode else output
 
 
 def greedy_tokens(model: str) -> list[int]:
     """From transformers: unsharded, in fp32, on the CPU."""
     prompt = transformers.AutoTokenizer.from_pretrained(model)(PROMPT, return_tensors="pt")
-    whole = transformers.AutoModelForCausalLM.from_pretrained(model).float()
-    output = whole.generate(**prompt, max_new_tokens=TOKENS, do_sample=False, repetition_penalty=1)
+    whole = transformers.AutoModelForCausalLM.from_pretrained(model, dtype="float32")
+    output = whole.generate(**prompt, max_new_tokens=TOKENS, do_sample=False)
     tokens: list[int] = output[0, prompt.input_ids.shape[1] :].tolist()
     return tokens
 
@@ -75,7 +80,4 @@ def main() -> int:
 
 
 if __name__ == "__main__":
-    try:
-        sys.exit(main())
-    except KeyboardInterrupt:
-        sys.exit(130)
+    run_command("demo_gpu", main)

@@ -1,4 +1,4 @@
-"""What `python -m mdtrt.llm` refuses, how it treats folders, and that old folders still run."""
+"""What `python -m mdtrt.llm` refuses, and that saved folders still run."""
 
 import json
 import os
@@ -10,8 +10,9 @@ import pytest
 
 from mdtrt.llm import _generate
 from mdtrt.llm.__main__ import main
-from mdtrt.llm._folder import read_manifest, staging
-from tiny import save_checkpoint
+from mdtrt.llm._folder import read_manifest
+from support import python
+from tiny import edit_json, save_checkpoint, save_tokenizer
 
 SAVED = Path(__file__).with_name("format1")
 
@@ -23,7 +24,12 @@ def llm(monkeypatch, capfd):
     def run(*arguments, status=0):
         monkeypatch.setattr(sys, "argv", ["mdtrt.llm", *map(str, arguments)])
         capfd.readouterr()
-        found = main()
+        with pytest.raises(SystemExit) as ending:
+            main()
+        found = ending.value.code or 0
+        if isinstance(found, str):  # As Python treats it.
+            print(found, file=sys.stderr)
+            found = 1
         output = capfd.readouterr()
         assert found == status, output
         return output
@@ -50,14 +56,6 @@ def saved(tmp_path):
     return shutil.copytree(SAVED, tmp_path / "out")
 
 
-def edit(path, **changes):
-    path.write_text(json.dumps(json.loads(path.read_text()) | changes))
-
-
-def contents(folder):
-    return {path.name: path.read_bytes() for path in folder.iterdir()}
-
-
 def test_a_folder_saved_in_format_1_still_runs(llm):
     """The tokens are transformers' for the tiny random model that was saved. Never rebuild it."""
     output = llm("generate", SAVED, "--prompt", "b c d", "--chat", "--json")
@@ -65,6 +63,45 @@ def test_a_folder_saved_in_format_1_still_runs(llm):
     assert result["token_ids"] == [11, 14, 3, 11, 11, 8, 18, 14, 3, 11, 11]
     assert result["stop"] == "context"
     assert "stopped at the context of 16 tokens" in output.err
+
+
+def test_a_folder_saved_in_format_2_still_runs(llm):
+    """The same, for a model with a repetition penalty and an end-of-text token."""
+    output = llm("generate", SAVED.with_name("format2"), "--prompt", "w3 w4", "--chat", "--json")
+    result = json.loads(output.out)
+    assert (result["token_ids"], result["text"], result["stop"]) == (
+        [19, 6, 14, 11],
+        " w19 w6 w14",
+        "eos",
+    )
+
+
+def test_neither_command_needs_torch(checkpoint, tmp_path):
+    import transformers
+
+    save_tokenizer(checkpoint, chat_template="w1 {{ messages[0].content }}")
+    edit_json(checkpoint / "generation_config.json", repetition_penalty=1.5)
+    tokenizer = transformers.AutoTokenizer.from_pretrained(checkpoint)
+    model = transformers.AutoModelForCausalLM.from_pretrained(checkpoint)
+    due = model.generate(**tokenizer("w1 w5", return_tensors="pt"), max_new_tokens=12)[0, 2:]
+
+    (tmp_path / "sitecustomize.py").write_text("import sys; sys.modules['torch'] = None")
+    paths = filter(None, [str(tmp_path), os.environ.get("PYTHONPATH")])
+    hidden = {"env": os.environ | {"PYTHONPATH": os.pathsep.join(paths)}}
+    llm, out = ["-m", "mdtrt.llm"], tmp_path / "out"
+    first = python(*llm, "build", checkpoint, "--ranks", 2, "--no-engines", "--out", out, **hidden)
+    second = python(*llm, "generate", out, "--prompt", "w5", "--chat", "--max-tokens", 12, **hidden)
+    assert second.stdout == f" {tokenizer.decode(due)}\n"
+    assert "PyTorch" not in first.stderr + second.stderr
+
+
+@pytest.mark.parametrize(
+    "template", ["{{ raise_exception('no') }}", "{% if %}", "{{ 1 // 0 }}", "{{ messages + 1 }}"]
+)
+def test_a_template_that_fails_gives_a_message(llm, saved, template):
+    (saved / "chat_template.jinja").write_text(template)
+    output = llm("generate", saved, "--prompt", "a", "--chat", status=1)
+    assert "the chat template failed" in output.err
 
 
 @pytest.mark.parametrize(
@@ -137,63 +174,10 @@ def test_the_reason_for_not_using_tensorrt_is_the_cause(
 
 
 def test_a_newer_format_is_neither_run_nor_overwritten(llm, build, saved):
-    edit(saved / "mdtrt.json", format=2)
-    assert "is in format 2" in llm("generate", saved, "--prompt", "a", status=1).err
-    assert "is in format 2" in build(status=1)
-
-
-@pytest.mark.parametrize(
-    ("changes", "message"),
-    [
-        ({"architectures": ["GemmaForCausalLM"]}, "GemmaForCausalLM is not supported"),
-        ({"hidden_act": "gelu"}, "hidden_act = 'gelu'"),
-        ({"quantization_config": {"quant_method": "awq"}}, "quantization_config"),
-        ({"rope_scaling": {"type": "yarn"}}, "'yarn' is not supported"),
-        ({"rope_parameters": {"partial_rotary_factor": 0.5}}, "partial_rotary_factor"),
-        ({"hidden_size": None}, "hidden_size must be"),
-        ({"intermediate_size": 99}, "gate_proj.weight has the shape"),
-        ({"num_hidden_layers": 3}, "model.layers.2"),
-    ],
-)
-def test_a_refused_model_leaves_the_earlier_build(build, checkpoint, saved, changes, message):
-    edit(checkpoint / "config.json", **changes)
-    assert message in build(status=1)
-    assert contents(saved) == contents(SAVED)
+    edit_json(saved / "mdtrt.json", format=3)
+    assert "is in format 3" in llm("generate", saved, "--prompt", "a", status=1).err
+    assert "is in format 3" in build(status=1)
 
 
 def test_a_context_beyond_the_models_is_refused(build):
     assert "64 positions" in build("--context", 65, status=1)
-
-
-def test_a_foreign_folder_is_left_alone(build, tmp_path):
-    (tmp_path / "out").mkdir()
-    (tmp_path / "out" / "rank0.onnx").write_text("mine")
-    assert "did not write" in build(status=1)
-    assert contents(tmp_path / "out") == {"rank0.onnx": b"mine"}
-
-
-def test_a_rebuild_replaces_only_its_own_files(build, saved):
-    (saved / "notes.txt").write_text("mine")
-    build(ranks=1)
-    assert contents(saved).keys() == {"mdtrt.json", "notes.txt", "rank0.onnx", "rank0.weights"}
-
-
-def test_a_build_cut_short_never_looks_complete_and_can_be_repeated(llm, build, saved, monkeypatch):
-    rename = Path.rename
-
-    def interrupt(source, target):
-        if source.name == "rank1.onnx":
-            raise KeyboardInterrupt
-        rename(source, target)
-
-    with monkeypatch.context() as patch:
-        patch.setattr(Path, "rename", interrupt)
-        build(status=130)
-    assert "unfinished build" in llm("generate", saved, "--prompt", "a", status=1).err
-    build()
-    assert json.loads((saved / "mdtrt.json").read_text())["vocabulary"] == 101
-
-
-def test_two_builds_cannot_share_a_folder(build, saved):
-    with staging(saved):
-        assert "another build" in build(status=1)

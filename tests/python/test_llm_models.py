@@ -1,9 +1,14 @@
 """Sharded models give transformers' logits."""
 
+import re
+from unittest import mock
+
 import numpy as np
+import onnx
 import pytest
 
-from mdtrt.llm._build import build
+from mdtrt._engines import EngineBuilder, require_tensorrt
+from mdtrt.llm._build import _build_engines, build
 from mdtrt.llm._folder import read_manifest
 from mdtrt.llm._runners import evaluator_step
 from support import logits_after_each, on_threads, reference_logits
@@ -43,3 +48,33 @@ def test_every_rank_count(heads, kv_heads, tmp_path):
 def test_16_bit_types(dtype, tolerance, tmp_path):
     checkpoint = save_checkpoint(tmp_path / "checkpoint")
     check(checkpoint, tmp_path / "built", 2, dtype, engines=True, tolerance=tolerance)
+
+
+def test_the_builder_schedules_a_chain_of_collectives_in_order(tmp_path):
+    folder = tmp_path / "built"
+    build(str(save_checkpoint(tmp_path / "checkpoint")), 2, folder, "fp32", None, engines=False)
+    trt, lines = require_tensorrt(), []
+
+    class Log(trt.ILogger):
+        def log(self, _, message):
+            lines.extend(message.splitlines())
+
+    log, builder = Log(), EngineBuilder()
+    logging = trt.Builder(log)
+
+    def detailed_config():
+        config = logging.create_builder_config()
+        config.profiling_verbosity = trt.ProfilingVerbosity.DETAILED
+        return config
+
+    builder._builder = mock.Mock(wraps=logging, create_builder_config=detailed_config)
+    _build_engines(builder, folder, read_manifest(folder))
+    expected = []
+    for rank in range(2):
+        graph = onnx.load(folder / f"rank{rank}.onnx", load_external_data=False).graph
+        nodes = [node for node in graph.node if node.domain == "mdtrt"]
+        assert len(nodes) == 6
+        assert [node.input[-1] for node in nodes[1:]] == [node.output[-1] for node in nodes[:-1]]
+        expected += [("0", node.name) for node in nodes]
+    pattern = r"LayerType: custom_layer,.* StreamId: (\d+), Metadata: \[ONNX Layer: ([^]]+)"
+    assert re.findall(pattern, "\n".join(lines)) == expected

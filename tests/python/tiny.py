@@ -1,5 +1,8 @@
 """Tiny random checkpoints, saved by transformers."""
 
+import json
+
+import tokenizers
 import torch
 import transformers
 
@@ -40,12 +43,28 @@ VARIANTS = {
 }
 
 
-def save_checkpoint(folder, family="Llama", dtype=torch.float32, file_size="1GB", **options):
+def save_checkpoint(
+    folder, family="Llama", dtype=torch.float32, file_size="1GB", seed=0, **options
+):
     config = getattr(transformers, f"{family}Config")(**SIZES | options)
     model = transformers.AutoModelForCausalLM.from_config(config)
-    random = torch.Generator().manual_seed(0)
+    random = torch.Generator().manual_seed(seed)
     # transformers would leave biases at zero and norms at one, which hides mistakes in them.
     for name, parameter in model.named_parameters():
         parameter.data.normal_(1 if "norm" in name else 0, 0.2, generator=random)
     model.to(dtype).save_pretrained(folder, max_shard_size=file_size)
     return folder
+
+
+def save_tokenizer(folder, first=0, **settings):
+    """Its tokens are words: w0, w1 and so on, from the word `first`, which is also the unknown."""
+    words = {f"w{first + index}": index for index in range(SIZES["vocab_size"])}
+    tokenizer = tokenizers.Tokenizer(tokenizers.models.WordLevel(words, f"w{first}"))
+    tokenizer.pre_tokenizer = tokenizers.pre_tokenizers.WhitespaceSplit()
+    wrapped = transformers.PreTrainedTokenizerFast(tokenizer_object=tokenizer, **settings)
+    wrapped.save_pretrained(folder)
+    return folder
+
+
+def edit_json(path, **changes):
+    path.write_text(json.dumps(json.loads(path.read_text()) | changes))

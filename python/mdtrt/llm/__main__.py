@@ -1,15 +1,21 @@
 """python -m mdtrt.llm: the command line."""
 
 import argparse
+import io
 import os
-import signal
 import sys
 from pathlib import Path
 
 from mdtrt._error import Error
+from mdtrt._signals import SIGNALS, run_command
+from mdtrt.llm._folder import DTYPES, RANK_COUNTS
 
 
-def main() -> int:
+def main() -> None:
+    run_command("mdtrt.llm", _run)
+
+
+def _run() -> None:
     arguments = vars(_parser().parse_args())
     try:
         # Imported late, so that --help and the advice below need none of the extra's packages.
@@ -21,21 +27,8 @@ def main() -> int:
             from mdtrt.llm._generate import generate
 
             generate(**arguments)
-    except ModuleNotFoundError as error:
-        return _fail(f"{error}; install mdtrt with its `llm` extra")
-    except BrokenPipeError:
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # Exit flushes it again.
-        return 128 + signal.SIGPIPE
-    except (Error, OSError) as error:
-        return _fail(str(error))
-    except KeyboardInterrupt:
-        return 128 + signal.SIGINT
-    return 0
-
-
-def _fail(message: str) -> int:
-    print(f"mdtrt.llm: error: {message}", file=sys.stderr)
-    return 1
+    except ImportError as error:
+        raise Error(f"{error}; install mdtrt with its `llm` extra", "environment") from error
 
 
 def _positive(text: str) -> int:
@@ -52,9 +45,9 @@ def _parser() -> argparse.ArgumentParser:
 
     add = commands.add_parser("build", help="turn a checkpoint into an engine a rank").add_argument
     add("model", metavar="MODEL", help="a Hugging Face model's name, or a checkpoint's folder")
-    add("--ranks", type=int, choices=range(1, 9), required=True, metavar="N", help="1 to 8")
+    add("--ranks", type=int, choices=RANK_COUNTS, required=True, metavar="N", help="1 to 8")
     add("--out", type=Path, required=True, metavar="DIR", help="a new folder, or an earlier build")
-    add("--dtype", choices=["fp32", "fp16", "bf16"], default="fp32", help="default: fp32")
+    add("--dtype", choices=DTYPES, default="fp32", help="default: fp32")
     add(
         "--context",
         type=_positive,
@@ -72,5 +65,20 @@ def _parser() -> argparse.ArgumentParser:
     return parser
 
 
+def _main_in_own_process() -> None:
+    # Only the ranks may need torch, but transformers would spend seconds on importing it here.
+    sys.modules.setdefault("torch", None)  # type: ignore[arg-type]
+    os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="replace")  # The locale may lack a character of the answer.
+    try:
+        main()
+    except SystemExit as ending:
+        # All is cleaned up, but TensorRT's builder may still run, and would crash in a normal exit.
+        if isinstance(ending.code, int) and ending.code - 128 in SIGNALS:
+            os._exit(ending.code)
+        raise
+
+
 if __name__ == "__main__":
-    sys.exit(main())
+    _main_in_own_process()

@@ -8,6 +8,7 @@ import numpy as np
 from mdtrt.llm._folder import CACHE, LOGITS, NEW_CACHE, TOKENS
 from mdtrt.llm._graph import Graph
 from mdtrt.llm._shard import Shard, Share
+from mdtrt.llm._weights import EMBEDDINGS, HEAD
 from mdtrt.onnx import make_node
 
 _MASKED = -1e30
@@ -21,17 +22,18 @@ def cache_entry_shape(shard: Shard) -> list[int]:
 class Decoder:
     """Adds a shard's nodes and weights to a graph."""
 
-    def __init__(self, graph: Graph, shard: Shard, context: int) -> None:
+    def __init__(self, graph: Graph, shard: Shard) -> None:
         self._graph, self._op = graph, graph.op
         self._shard, self._model = shard, shard.model
         self._new_entries: list[str] = []
+        self._after: list[str] = []
         graph.input(TOKENS, "int64", ["tokens"])
         graph.input(CACHE, shard.dtype, ["past", *cache_entry_shape(shard)])
 
         past, count = (self._op("Gather", self._op("Shape", name), 0) for name in (CACHE, TOKENS))
         end = self._op("Add", past, count)
         positions, seen = self._op("Range", past, end, 1), self._op("Range", 0, end, 1)
-        self._key_rope = self._rope_tables(positions, context)
+        self._key_rope = self._rope_tables(positions)
         # Scaling the queries, and not the scores, keeps the scores within fp16.
         scale = self._model.head_size**-0.5
         self._query_rope = [self._op("Mul", table, scale) for table in self._key_rope]
@@ -45,7 +47,7 @@ class Decoder:
         # Each all-reduce is fused with the norm after it, which for an MLP is the next layer's.
         input_norms = [f"{layer}.input_layernorm" for layer in layers] + ["model.norm"]
 
-        embeddings = self._vocabulary_rows("model.embed_tokens.weight")
+        embeddings = self._vocabulary_rows(EMBEDDINGS)
         residual = self._embed(embeddings)
         hidden = self._narrow(self._rms_norm(self._widen(residual), input_norms[0], model.hidden))
         for index, layer in enumerate(layers):
@@ -66,7 +68,7 @@ class Decoder:
             layer_done()
 
         graph.scope = "lm_head"
-        head = embeddings if model.tied_embeddings else self._vocabulary_rows("lm_head.weight")
+        head = embeddings if shard.weights.tied else self._vocabulary_rows(HEAD)
         graph.output(LOGITS, self._logits(hidden, head), "fp32", [1, model.vocabulary])
         entries = self._op("Concat", *self._new_entries, axis=1)
         graph.output(NEW_CACHE, entries, shard.dtype, ["tokens", *cache_entry_shape(shard)])
@@ -133,11 +135,11 @@ class Decoder:
     def _logits(self, hidden: str, head: str) -> str:
         last = self._op("Gather", hidden, [-1])
         mine = self._widen(self._op("Gemm", last, head, transB=1))
-        (padded,) = self._collective("AllGather", "lm_head", [mine], axis=1)
+        (padded,) = self._collective("AllGather", "lm_head", [mine], last=True, axis=1)
         return self._op("Slice", padded, [0], [self._model.vocabulary], [1])
 
     def _project(self, hidden: str, projections: dict[str, Share], has_bias: bool) -> list[str]:
-        """Several projections of the hidden state, by one matrix product."""
+        """Several projections of the hidden state, by one GEMM."""
         scope, operands = self._graph.scope, [hidden]
         readers = {"weight": self._shard.rows} | ({"bias": self._shard.vector} if has_bias else {})
         for kind, read in readers.items():
@@ -156,19 +158,31 @@ class Decoder:
         weight = self._graph.weight(f"{name}.weight", self._shard.columns(f"{name}.weight", share))
         vectors = [f"{norm}.weight", f"{name}.bias"] if has_bias else [f"{norm}.weight"]
         inputs = [self._op("Gemm", value, weight, transB=1), residual]
+        # The plugin adds a rank's own bias after the sum, so each rank holds all of it.
         inputs += [
             self._graph.weight(v, self._shard.vector(v, self._model.hidden)) for v in vectors
         ]
-        fields = {"epsilon": self._model.epsilon, "has_bias": int(has_bias)}
+        fields: dict[str, Any] = {"epsilon": self._model.epsilon, "has_bias": int(has_bias)}
         return self._collective("AllReduceRmsNorm", name, inputs, output_count=2, **fields)
 
     def _collective(
-        self, operation: str, scope: str, inputs: list[str], output_count: int = 1, **fields: Any
+        self,
+        operation: str,
+        scope: str,
+        inputs: list[str],
+        output_count: int = 1,
+        last: bool = False,
+        **fields: Any,
     ) -> list[str]:
+        """Each takes the token of the one before, which fixes their order in an engine."""
         name = f"{scope}/{operation}"
         outputs = [f"{name}:{index}" for index in range(output_count)]
+        after, token = self._after, [] if last else [f"{name}:token"]
         fields |= {"name": name, "world_size": self._shard.ranks, "rank": self._shard.rank}
-        return self._graph.add(make_node(operation, inputs, outputs, **fields))
+        fields |= {"model": 0, "has_after": len(after), "has_token": len(token)}
+        self._graph.add(make_node(operation, inputs + after, outputs + token, **fields))
+        self._after = token
+        return outputs
 
     def _rms_norm(self, value: str, module: str, length: int) -> str:
         """A norm with no all-reduce before it, in fp32."""
@@ -178,9 +192,10 @@ class Decoder:
         root = self._op("Sqrt", self._op("Add", mean_square, self._model.epsilon))
         return self._op("Mul", self._op("Div", value, root), weight)
 
-    def _rope_tables(self, positions: str, context: int) -> list[str]:
+    def _rope_tables(self, positions: str) -> list[str]:
         """What multiplies a head, and what multiplies it with its halves swapped."""
-        angles = np.outer(np.arange(context), self._model.rope_frequencies)[:, None, None, :]
+        model = self._model
+        angles = np.outer(np.arange(model.context), model.rope_frequencies)[:, None, None, :]
         cos, sin = (
             self._op("Gather", self._graph.weight(name, table.astype(np.float32)), positions)
             for name, table in [("rope.cos", np.cos(angles)), ("rope.sin", np.sin(angles))]

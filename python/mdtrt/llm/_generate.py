@@ -15,14 +15,14 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import IO
 
-import tokenizers
-
 from mdtrt._cuda import has_gpu
 from mdtrt._error import Error
 from mdtrt._files import command_path
-from mdtrt.llm._folder import Manifest, rank_file, read_manifest
+from mdtrt.llm._checkpoint import Checkpoint
+from mdtrt.llm._folder import TOKENIZER, Manifest, rank_file, read_manifest
+from mdtrt.llm._identity import check_folder
 from mdtrt.llm._job import Job, Runner
-from mdtrt.llm._text import load_tokenizer, render_chat
+from mdtrt.llm._text import Answer, encode, read_tokenizer
 
 _RUNNER_NAMES = {
     "tensorrt": "the TensorRT engines",
@@ -35,8 +35,11 @@ _TRY_TORCH = "import torch; torch.ones(1, device='cuda').item()"
 
 def generate(folder: Path, prompt: str, max_tokens: int, chat: bool, as_json: bool) -> None:
     manifest = read_manifest(folder)
-    tokenizer = load_tokenizer(folder)
-    prompt_ids = _encode(folder, manifest, tokenizer, prompt, chat)
+    check_folder(folder, manifest)
+    if not (folder / TOKENIZER).is_file():
+        raise Error(f"{folder} has no {TOKENIZER}; copy the model's into it")
+    tokenizer = read_tokenizer(Checkpoint(str(folder)))
+    prompt_ids = encode(tokenizer, manifest, prompt, chat)
     runner, reason = _choose_runner(folder, manifest)
     room = manifest.context - len(prompt_ids)
     count = min(max_tokens, room)
@@ -44,9 +47,7 @@ def generate(folder: Path, prompt: str, max_tokens: int, chat: bool, as_json: bo
 
     ids: list[int] = []
     times: list[float] = []
-    text, how = "", {}
-    # Whether a token starts with a space can depend on those before it.
-    stream = tokenizers.decoders.DecodeStream(ids=prompt_ids, skip_special_tokens=True)
+    answer, how = Answer(tokenizer, prompt_ids), {}
     with _ranks(job, manifest.ranks) as lines:
         for message in map(json.loads, lines):
             how = message["how"]
@@ -57,10 +58,7 @@ def generate(folder: Path, prompt: str, max_tokens: int, chat: bool, as_json: bo
                 )
             ids.append(message["token"])
             times.append(time.perf_counter())
-            piece = (
-                "" if ids[-1] in manifest.eos_token_ids else stream.step(tokenizer, ids[-1]) or ""
-            )
-            text += piece
+            piece = "" if ids[-1] in manifest.eos_token_ids else answer.add(ids[-1])
             if not as_json:
                 print(piece, end="", flush=True)
 
@@ -68,33 +66,12 @@ def generate(folder: Path, prompt: str, max_tokens: int, chat: bool, as_json: bo
     stop = "eos" if ids[-1] in manifest.eos_token_ids else stop
     gaps = [later - earlier for earlier, later in itertools.pairwise(times)]
     seconds = statistics.fmean(gaps) if gaps else None
-    result = {"token_ids": ids, "text": text, "stop": stop, "seconds_per_token": seconds}
-    print(json.dumps(result | {"runner": runner} | how) if as_json else "", flush=True)
+    result = {"token_ids": ids, "text": answer.text, "stop": stop, "seconds_per_token": seconds}
+    print(json.dumps(result | {"runner": runner} | how) if as_json else answer.rest(), flush=True)
     if stop == "context":
         _say(f"stopped at the context of {manifest.context} tokens; `build --context` sets it")
     if seconds:
         _say(f"{len(ids)} tokens, {seconds:.3f} s each after the first")
-
-
-def _encode(
-    folder: Path, manifest: Manifest, tokenizer: tokenizers.Tokenizer, prompt: str, chat: bool
-) -> list[int]:
-    try:
-        prompt.encode()
-    except UnicodeError:
-        raise Error("the prompt is not valid UTF-8") from None
-    text = render_chat(folder, manifest, prompt) if chat else prompt
-    ids: list[int] = tokenizer.encode(text, add_special_tokens=not chat).ids
-    if not prompt or not ids:
-        raise Error("the prompt is empty; give some text to continue")
-    if len(ids) >= manifest.context:
-        raise Error(
-            f"the prompt has {len(ids)} tokens, but prompt and answer must fit a context of "
-            f"{manifest.context}; shorten it, or build with a larger --context"
-        )
-    if max(ids) >= manifest.vocabulary:
-        raise Error(f"the prompt has token {max(ids)}, but the model only {manifest.vocabulary}")
-    return ids
 
 
 def _choose_runner(folder: Path, manifest: Manifest) -> tuple[Runner, str]:

@@ -13,6 +13,7 @@ import numpy as np
 
 from mdtrt._error import Error
 from mdtrt._world import World
+from mdtrt.llm._decoding import choose_token
 from mdtrt.llm._folder import Manifest, read_manifest
 from mdtrt.llm._job import GraphCounts, Job
 from mdtrt.llm._runners import Step, engine_step, evaluator_step
@@ -52,21 +53,25 @@ def _runner(job: Job, rank: int, manifest: Manifest) -> Iterator[tuple[Step, Gra
 
 def _decode(step: Step, job: Job, manifest: Manifest) -> Iterator[int]:
     """Every rank gathers the same logits, bit for bit, so all choose and stop alike."""
-    tokens = job.prompt
+    tokens, so_far = job.prompt, list(job.prompt)
     for _ in range(job.max_tokens):
         for start in range(0, len(tokens), manifest.step_tokens):
             logits = step(tokens[start : start + manifest.step_tokens])
         if not np.isfinite(logits).all():
             raise Error(f"the model overflowed in {manifest.dtype}; build with another --dtype")
-        tokens = [int(logits.argmax())]
+        tokens = [choose_token(logits, so_far, manifest.repetition_penalty)]
+        so_far += tokens
         yield tokens[0]
         if tokens[0] in manifest.eos_token_ids:
             return
 
 
 if __name__ == "__main__":
-    signal.signal(signal.SIGINT, signal.SIG_DFL)  # A rank has nothing to tidy up.
+    if signal.getsignal(signal.SIGINT) != signal.SIG_IGN:
+        signal.signal(signal.SIGINT, signal.SIG_DFL)  # A rank has nothing to tidy up.
     try:
         main(sys.argv[1], int(sys.argv[2]))
     except (Error, OSError) as error:
         sys.exit(f"mdtrt.llm: rank {sys.argv[2]}: {error}")
+    except MemoryError:
+        sys.exit(f"mdtrt.llm: rank {sys.argv[2]}: out of memory; build with a smaller --context")

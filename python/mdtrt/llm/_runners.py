@@ -11,8 +11,8 @@ import numpy as np
 from mdtrt._capi import check
 from mdtrt._cuda import Gpu
 from mdtrt._dtypes import NUMPY_TYPES, Array
+from mdtrt._engines import require_tensorrt
 from mdtrt._error import Error
-from mdtrt.llm._engines import require_tensorrt
 from mdtrt.llm._folder import CACHE, LOGITS, NEW_CACHE, TOKENS, Manifest, rank_file
 
 Step = Callable[[list[int]], Array]

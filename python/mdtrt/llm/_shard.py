@@ -11,7 +11,7 @@ import numpy as np
 from mdtrt._dtypes import NUMPY_TYPES, Array
 from mdtrt._error import Error
 from mdtrt.llm._architecture import Architecture
-from mdtrt.llm._checkpoint import Checkpoint
+from mdtrt.llm._weights import Weights
 
 _GEMM_ALIGNMENT = 16
 
@@ -32,9 +32,9 @@ class Shard:
     """One rank's view of a checkpoint."""
 
     def __init__(
-        self, checkpoint: Checkpoint, model: Architecture, dtype: str, rank: int, ranks: int
+        self, weights: Weights, model: Architecture, dtype: str, rank: int, ranks: int
     ) -> None:
-        self._checkpoint = checkpoint
+        self.weights = weights
         self.model, self.dtype, self.rank, self.ranks = model, dtype, rank, ranks
         self.mlp = _even_share(model.mlp_width, rank, ranks)
         self.vocabulary = _even_share(model.vocabulary, rank, ranks)
@@ -60,11 +60,14 @@ class Shard:
         result = np.zeros((*shape[:axis], len(share), *shape[axis + 1 :]), NUMPY_TYPES[self.dtype])
         for slot, span in zip(np.split(result, len(share.spans), axis), share.spans, strict=True):
             if span:
-                part = self._checkpoint.read(name, shape, axis, span)
+                part = self.weights.read(name, shape, axis, span)
                 with np.errstate(over="ignore"):
                     slot[tuple(map(slice, part.shape))] = part
         if not np.isfinite(result).all():
-            raise Error(f"{name} has values that are not finite in {self.dtype}")
+            raise Error(
+                f"{name} has values that are not finite in {self.dtype}; "
+                "they need a wider --dtype, or the checkpoint is damaged"
+            )
         return result
 
 

@@ -1,87 +1,128 @@
-"""Between text and tokens: saving a checkpoint's tokenizer, and using the saved one."""
+"""Between text and tokens, through transformers' tokenizer and chat template."""
 
-import datetime
-import json
-import shutil
+import os
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, NoReturn
+from typing import Any
 
-import jinja2.sandbox
-import tokenizers
+import transformers
 
 from mdtrt._error import Error
+from mdtrt.llm._checkpoint import Checkpoint, one_line
 from mdtrt.llm._folder import CHAT_TEMPLATE, TOKENIZER, Manifest
 
-if TYPE_CHECKING:  # Slow to load, and generating needs none of it.
-    from mdtrt.llm._checkpoint import Checkpoint
+_VOCABULARIES = (TOKENIZER, "tokenizer.model", "vocab.json", "tekken.json")
+_SETTINGS = ("tokenizer_config.json", "special_tokens_map.json", "added_tokens.json", CHAT_TEMPLATE)
+_INCOMPLETE = "\N{REPLACEMENT CHARACTER}"
 
 
-def save_tokenizer(checkpoint: "Checkpoint", folder: Path) -> dict[str, str]:
-    """Copies the tokenizer and chat template, if any. Gives the tokens that templates name."""
-    if tokenizer := checkpoint.file(TOKENIZER):
-        shutil.copyfile(tokenizer, folder / TOKENIZER)
-    config = checkpoint.json("tokenizer_config.json")
-    template = config.get("chat_template")
-    if isinstance(template, list):
-        template = {item["name"]: item["template"] for item in template}.get("default")
-    if file := checkpoint.file(CHAT_TEMPLATE):
-        shutil.copyfile(file, folder / CHAT_TEMPLATE)
-    elif template:
-        (folder / CHAT_TEMPLATE).write_text(template, encoding="utf-8")
-    return {
-        name: token["content"] if isinstance(token, dict) else token
-        for name, token in config.items()
-        if name.endswith("_token") and isinstance(token, str | dict)
-    }
-
-
-def eos_token_ids(checkpoint: "Checkpoint") -> list[int]:
-    """The tokens that end an answer."""
-    configs = checkpoint.config | checkpoint.json("generation_config.json")
-    ids = configs.get("eos_token_id")
-    return [ids] if isinstance(ids, int) else list(ids or [])
-
-
-def load_tokenizer(folder: Path) -> tokenizers.Tokenizer:
-    path = folder / TOKENIZER
-    if not path.is_file():
-        raise Error(f"{folder} has no {TOKENIZER}; copy the model's into it")
-    try:
-        tokenizer = tokenizers.Tokenizer.from_file(str(path))
-    except Exception as error:  # The only type that it raises.
-        raise Error(f"cannot read {path}: {error}") from error
-    tokenizer.no_truncation()
-    tokenizer.no_padding()
+def read_tokenizer(source: Checkpoint) -> Any:
+    """The tokenizer of a checkpoint or of a built folder, with only its default chat template."""
+    # Given no vocabulary, transformers makes up an empty one.
+    if not any(map(source.file, _VOCABULARIES)):
+        raise Error(f"{source.name} has no {TOKENIZER}")
+    with source.reading(*_VOCABULARIES, *_SETTINGS):
+        options = {"revision": source.revision, "trust_remote_code": False}
+        tokenizer = transformers.AutoTokenizer.from_pretrained(
+            source.name, mistral_format=False, **options
+        )
+        if not isinstance(tokenizer, transformers.PreTrainedTokenizerFast):
+            raise Error(f"the tokenizer class {type(tokenizer).__name__} is not supported")
+        # Qwen's class takes any vocabulary for a BPE's, and then drops the words of another kind.
+        if type(tokenizer) is not transformers.PreTrainedTokenizerFast and source.file(TOKENIZER):
+            saved = transformers.PreTrainedTokenizerFast.from_pretrained(source.name, **options)
+            if type(saved.backend_tokenizer.model) is not type(tokenizer.backend_tokenizer.model):
+                tokenizer = saved
+    if isinstance(tokenizer.chat_template, dict):
+        tokenizer.chat_template = tokenizer.chat_template.get("default")
     return tokenizer
 
 
-def render_chat(folder: Path, manifest: Manifest, message: str) -> str:
-    """The text that asks the model to answer one message."""
-    path = folder / CHAT_TEMPLATE
-    if not path.is_file():
-        raise Error(f"{manifest.model} has no chat template; leave out --chat")
-    # The template came with the checkpoint: it is untrusted, and written for transformers.
-    environment = jinja2.sandbox.ImmutableSandboxedEnvironment(
-        trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"]
-    )
-    environment.filters["tojson"] = _to_json
+def save_tokenizer(tokenizer: Any, folder: Path) -> None:
+    """Saves it so that `read_tokenizer` gives the same again."""
+    tokenizer.save_pretrained(folder)
+    # A class builds its pipeline anew from its options, and some are not saved, such as `legacy`.
+    reread = read_tokenizer(Checkpoint(str(folder)))
+    if reread.backend_tokenizer.to_str() != tokenizer.backend_tokenizer.to_str():
+        transformers.PreTrainedTokenizerFast.from_pretrained(folder).save_pretrained(folder)
+
+
+def encode(tokenizer: Any, manifest: Manifest, prompt: str, chat: bool) -> list[int]:
+    """The prompt's tokens. Raises unless the model can take them, and add one."""
     try:
-        return environment.from_string(path.read_text(encoding="utf-8")).render(
-            manifest.special_tokens,
-            messages=[{"role": "user", "content": message}],
-            add_generation_prompt=True,
-            tools=None,
-            documents=None,
-            raise_exception=_refuse,
-            strftime_now=datetime.datetime.now().strftime,
+        prompt.encode()
+    except UnicodeError:
+        raise Error("the prompt is not valid UTF-8") from None
+    try:
+        encoded = _encode_chat(tokenizer, manifest, prompt) if chat else tokenizer(prompt)
+    except Error:
+        raise
+    except Exception as error:  # A template is a program, and the tokenizer raises Exception.
+        step = "chat template" if chat else "tokenizer"
+        raise Error(f"the {step} failed on the prompt: {one_line(error)}") from error
+    ids: list[int] = encoded["input_ids"]
+    if not prompt or not ids:
+        raise Error("the prompt is empty; give some text to continue")
+    if len(ids) >= manifest.context:
+        raise Error(
+            f"the prompt has {len(ids)} tokens, but prompt and answer must fit a context of "
+            f"{manifest.context}; shorten it, or build with a larger --context"
         )
-    except jinja2.TemplateError as error:
-        raise Error(f"the chat template {path} failed: {error}") from error
+    if max(ids) >= manifest.vocabulary:
+        raise Error(f"the prompt has token {max(ids)}, but the model only {manifest.vocabulary}")
+    return ids
 
 
-def _to_json(value: object, ensure_ascii: bool = False, **options: Any) -> str:
-    return json.dumps(value, ensure_ascii=ensure_ascii, **options)
+def _encode_chat(tokenizer: Any, manifest: Manifest, message: str) -> Any:
+    if not tokenizer.chat_template:
+        raise Error(f"{manifest.model} has no chat template; leave out --chat")
+    if tokenizer.chat_template.startswith("\ufeff"):
+        raise Error(
+            f"{CHAT_TEMPLATE} starts with a byte order mark, which the model would read as text; "
+            "save it as UTF-8 without one, and build again"
+        )
+    return tokenizer.apply_chat_template(
+        [{"role": "user", "content": message}],
+        add_generation_prompt=True,
+        return_dict=True,
+        **manifest.special_tokens,
+    )
 
 
-def _refuse(message: str) -> NoReturn:
-    raise jinja2.TemplateError(message)
+class Answer:
+    """The text of new tokens. Spaces and multi-byte characters depend on the tokens before."""
+
+    def __init__(self, tokenizer: Any, prompt: list[int]) -> None:
+        self._tokenizer, self._ids = tokenizer, list(prompt)
+        self._prompt = self._decode()
+        self._given = 0
+        self.text = ""
+
+    def add(self, token: int) -> str:
+        """What the token adds to the text, but for a character that the next one may complete."""
+        self._ids.append(token)
+        whole = self._decode()
+        self.text = whole[len(os.path.commonprefix([self._prompt, whole])) :]  # noqa: RUF071
+        piece = self.text.rstrip(_INCOMPLETE)[self._given :]
+        self._given += len(piece)
+        return piece
+
+    def rest(self) -> str:
+        """What `add` has held back."""
+        return self.text[self._given :]
+
+    def _decode(self) -> str:
+        return str(self._tokenizer.decode(self._ids, skip_special_tokens=True))
+
+
+def copies_in(folder: Path, checkpoint: Checkpoint, tokenizer: Any) -> list[str]:
+    """The tokenizer's files in `folder` that hold just what the checkpoint does."""
+    original, template = checkpoint.file(TOKENIZER), getattr(tokenizer, "chat_template", None)
+    contents = {
+        TOKENIZER: original and original.read_bytes(),
+        CHAT_TEMPLATE: template and template.encode(),
+    }
+    return [
+        name
+        for name, content in contents.items()
+        if (folder / name).is_file() and (folder / name).read_bytes() == content
+    ]

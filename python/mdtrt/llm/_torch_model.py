@@ -15,10 +15,14 @@ from onnx import helper, numpy_helper
 from mdtrt._error import Error
 from mdtrt._plugin import Plugin, Tensor
 from mdtrt.llm._folder import CACHE, LOGITS, NEW_CACHE, TOKENS
-from mdtrt.onnx._loading import open_model, reading
-from mdtrt.onnx._nodes import is_plugin, make_plugin
+from mdtrt.llm._models import DOMAIN, plugin_fields, read_graph, reading
 
-TORCH_TYPES = {"fp32": torch.float32, "fp16": torch.float16, "bf16": torch.bfloat16}
+TORCH_TYPES = {
+    "fp32": torch.float32,
+    "fp16": torch.float16,
+    "bf16": torch.bfloat16,
+    "int32": torch.int32,  # The tokens that chain the collectives.
+}
 _TYPE_NAMES = {dtype: name for name, dtype in TORCH_TYPES.items()}
 _ONNX_TYPES: dict[int, torch.dtype] = {
     onnx.TensorProto.FLOAT: torch.float32,
@@ -79,7 +83,7 @@ class TorchModel:
     """
 
     def __init__(self, path: Path, device: torch.device) -> None:
-        graph = open_model(path).graph
+        graph = read_graph(path)
         self._ranges = [node.output[0] for node in graph.node if node.op_type == "Range"]
         if len(self._ranges) != 2:
             raise _not_ours(path, f"{len(self._ranges)} Range nodes")
@@ -91,8 +95,9 @@ class TorchModel:
             if node.op_type == "Range" or needed.isdisjoint(node.output):
                 continue
             inputs = list(node.input)
-            if is_plugin(node):
-                function: Callable[..., Any] = functools.partial(_enqueue, make_plugin(node))
+            if node.domain == DOMAIN:
+                plugin = Plugin(node.op_type, plugin_fields(node), node.name)
+                function: Callable[..., Any] = functools.partial(_enqueue, plugin)
             elif node.op_type in _OPERATORS:
                 lists = inputs[1:] if node.op_type in _TAKE_LISTS else []
                 inputs = inputs[: len(inputs) - len(lists)]

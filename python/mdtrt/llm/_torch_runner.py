@@ -101,7 +101,7 @@ def _take_gpu() -> torch.device:
     device = torch.device("cuda", local_rank() % torch.cuda.device_count())
     torch.cuda.set_device(device)
     torch.cuda.set_stream(torch.cuda.Stream())  # The default stream cannot be captured.
-    # No TF32, which some containers turn on, and products summed in fp32.
+    # No TF32, which some containers turn on, and GEMMs summed in fp32.
     torch.set_float32_matmul_precision("highest")
     torch.backends.cuda.matmul.allow_fp16_reduced_precision_reduction = False
     torch.backends.cuda.matmul.allow_bf16_reduced_precision_reduction = False

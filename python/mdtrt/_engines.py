@@ -1,13 +1,14 @@
 """Building the ranks' engines with TensorRT."""
 
 import subprocess
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from mdtrt._capi import interruptibly
 from mdtrt._error import Error
 from mdtrt._files import command_path
 from mdtrt._tensorrt import import_tensorrt, load
-from mdtrt.llm._folder import CACHE, TOKENS, Manifest, rank_file
 
 
 def require_tensorrt() -> Any:
@@ -38,32 +39,32 @@ class EngineBuilder:
                 "environment",
             ) from error
 
-    def build(self, folder: Path, rank: int, manifest: Manifest) -> None:
+    def build(self, model: Path, plan: Path, shapes: Mapping[str, Sequence[Sequence[int]]]) -> None:
+        """`shapes` has the least, the usual and the largest shape of each dynamic input."""
         trt, builder = self._trt, self._builder
         strongly_typed = trt.NetworkDefinitionCreationFlag.__members__.get("STRONGLY_TYPED")
         network = builder.create_network(0 if strongly_typed is None else 1 << int(strongly_typed))
         parser = trt.OnnxParser(network, self._logger)
-        if not parser.parse_from_file(str(rank_file(folder, rank, "onnx"))):
+        if not parser.parse_from_file(str(model)):
             causes = "; ".join(str(parser.get_error(index)) for index in range(parser.num_errors))
-            raise Error(f"{self.version} cannot parse rank {rank}'s model: {causes}")
+            raise Error(f"{self.version} cannot parse {model.name}: {causes}")
 
-        profile = builder.create_optimization_profile()
-        profile.set_shape(TOKENS, [1], [1], [manifest.step_tokens])
-        pasts = (0, manifest.context // 2, manifest.context - 1)
-        profile.set_shape(CACHE, *([past, *manifest.cache_entry_shape] for past in pasts))
         config = builder.create_builder_config()
-        config.add_optimization_profile(profile)
-        config.max_aux_streams = 0  # One channel's collectives must not run side by side.
+        if shapes:
+            profile = builder.create_optimization_profile()
+            for name, bounds in shapes.items():
+                profile.set_shape(name, *bounds)
+            config.add_optimization_profile(profile)
         config.clear_flag(trt.BuilderFlag.TF32)
-        engine = builder.build_serialized_network(network, config)
+        engine = interruptibly(lambda: builder.build_serialized_network(network, config))
         if engine is None:
-            raise Error(f"{self.version} failed to build rank {rank}'s engine; its log is above")
-        rank_file(folder, rank, "plan").write_bytes(engine)
+            raise Error(f"{self.version} failed to build {plan.name}; its log is above")
+        plan.write_bytes(engine)
 
 
-def inspect_engines(folder: Path, ranks: int) -> None:
+def inspect_engines(plans: Iterable[Path]) -> None:
     """Raises unless the ranks' engines fit together."""
-    engines = [rank_file(folder.resolve(), rank, "plan") for rank in range(ranks)]
+    engines = [plan.resolve() for plan in plans]
     result = subprocess.run([command_path(), "inspect", *engines], capture_output=True, text=True)
     if result.returncode:
         raise Error(f"`mdtrt inspect` rejects the engines:\n{result.stdout}{result.stderr}")
