@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 import onnx
+import onnx_ir as ir
 from tqdm import tqdm
 
 from mdtrt._engines import EngineBuilder, inspect_engines
@@ -26,10 +27,12 @@ from mdtrt.llm._folder import (
     read_manifest,
 )
 from mdtrt.llm._graph import Graph
-from mdtrt.llm._identity import digests, model_id
+from mdtrt.llm._identity import digests
 from mdtrt.llm._shard import Shard
 from mdtrt.llm._text import copies_in, read_tokenizer, save_tokenizer
 from mdtrt.llm._weights import Weights
+from mdtrt.onnx._nodes import field, plugins
+from mdtrt.onnx._rewrite import finish
 
 _STEP_TOKENS = 256  # Prompts go in pieces, which bounds the memory of the attention scores.
 
@@ -52,11 +55,11 @@ def build(
         folder = stage.path
         if tokenizer is not None:
             save_tokenizer(tokenizer, folder)
-        graphs = [_write_weights(folder, shard) for shard in shards]
-        files = digests(folder.iterdir())
+        for shard in shards:
+            _write_model(folder, shard)
         manifest = Manifest(
             model=checkpoint.name,
-            model_id=_write_models(folder, graphs, files),
+            model_id=_chain_and_stamp(folder, ranks),
             ranks=ranks,
             dtype=dtype,
             vocabulary=architecture.vocabulary,
@@ -66,12 +69,11 @@ def build(
             eos_token_ids=eos_token_ids,
             repetition_penalty=repetition_penalty,
             tensorrt=builder.version if builder else None,
-            files=files,
+            files={},
         )
         if builder:
             _build_engines(builder, folder, manifest)
-        later = digests(path for path in folder.iterdir() if path.name not in files)
-        dataclasses.replace(manifest, files=dict(sorted((files | later).items()))).save(folder)
+        dataclasses.replace(manifest, files=digests(folder.iterdir())).save(folder)
     _say(f"Built {out}")
 
 
@@ -104,26 +106,26 @@ def _unrecorded_files(out: Path, checkpoint: Checkpoint, tokenizer: Any) -> list
     return []
 
 
-def _write_weights(folder: Path, shard: Shard) -> Graph:
-    path = rank_file(folder, shard.rank, "weights")
+def _write_model(folder: Path, shard: Shard) -> None:
+    path = rank_file(folder, shard.rank, "onnx")
     _say(f"[{shard.rank + 1}/{shard.ranks}] Writing {path.name}")
     with (
-        path.open("wb") as weights,
+        rank_file(folder, shard.rank, "weights").open("wb") as weights,
         tqdm(total=len(shard.model.windows), unit="layer", leave=False, disable=None) as progress,
     ):
         graph = Graph(weights)
         Decoder(graph, shard).write(progress.update)
-    return graph
+    onnx.save(graph.model(), path)
 
 
-def _write_models(folder: Path, graphs: list[Graph], files: dict[str, str]) -> int:
-    """Gives their `model` field, which follows from every rank's nodes and weights."""
-    weights = [files[rank_file(folder, rank, "weights").name] for rank in range(len(graphs))]
-    nodes = [graph.model(0).SerializeToString(deterministic=True) for graph in graphs]
-    number = model_id([*nodes, *map(str.encode, weights)])
-    for rank, graph in enumerate(graphs):
-        onnx.save(graph.model(number), rank_file(folder, rank, "onnx"))
-    return number
+def _chain_and_stamp(folder: Path, ranks: int) -> int:
+    """Gives the plugins' `model` field, which follows from every rank's nodes and weights."""
+    paths = [rank_file(folder, rank, "onnx") for rank in range(ranks)]
+    models = [ir.load(path) for path in paths]
+    finish(models, report=lambda _: None)
+    for model, path in zip(models, paths, strict=True):
+        ir.save(model, path)  # The weights stay where they are.
+    return int(field(plugins(models[0].graph)[0], "model"))
 
 
 def _build_engines(builder: EngineBuilder, folder: Path, manifest: Manifest) -> None:

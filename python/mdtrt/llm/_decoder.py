@@ -26,7 +26,6 @@ class Decoder:
         self._graph, self._op = graph, graph.op
         self._shard, self._model = shard, shard.model
         self._new_entries: list[str] = []
-        self._after: list[str] = []
         graph.input(TOKENS, "int64", ["tokens"])
         graph.input(CACHE, shard.dtype, ["past", *cache_entry_shape(shard)])
 
@@ -135,7 +134,7 @@ class Decoder:
     def _logits(self, hidden: str, head: str) -> str:
         last = self._op("Gather", hidden, [-1])
         mine = self._widen(self._op("Gemm", last, head, transB=1))
-        (padded,) = self._collective("AllGather", "lm_head", [mine], last=True, axis=1)
+        (padded,) = self._collective("AllGather", "lm_head", [mine], axis=1)
         return self._op("Slice", padded, [0], [self._model.vocabulary], [1])
 
     def _project(self, hidden: str, projections: dict[str, Share], has_bias: bool) -> list[str]:
@@ -162,27 +161,18 @@ class Decoder:
         inputs += [
             self._graph.weight(v, self._shard.vector(v, self._model.hidden)) for v in vectors
         ]
-        fields: dict[str, Any] = {"epsilon": self._model.epsilon, "has_bias": int(has_bias)}
+        fields = {"epsilon": self._model.epsilon, "has_bias": int(has_bias)}
         return self._collective("AllReduceRmsNorm", name, inputs, output_count=2, **fields)
 
     def _collective(
-        self,
-        operation: str,
-        scope: str,
-        inputs: list[str],
-        output_count: int = 1,
-        last: bool = False,
-        **fields: Any,
+        self, operation: str, scope: str, inputs: list[str], output_count: int = 1, **fields: Any
     ) -> list[str]:
-        """Each takes the token of the one before, which fixes their order in an engine."""
         name = f"{scope}/{operation}"
         outputs = [f"{name}:{index}" for index in range(output_count)]
-        after, token = self._after, [] if last else [f"{name}:token"]
-        fields |= {"name": name, "world_size": self._shard.ranks, "rank": self._shard.rank}
-        fields |= {"model": 0, "has_after": len(after), "has_token": len(token)}
-        self._graph.add(make_node(operation, inputs + after, outputs + token, **fields))
-        self._after = token
-        return outputs
+        node = make_node(
+            operation, inputs, outputs, name=name, world_size=self._shard.ranks, **fields
+        )
+        return self._graph.add(node)
 
     def _rms_norm(self, value: str, module: str, length: int) -> str:
         """A norm with no all-reduce before it, in fp32."""

@@ -63,12 +63,7 @@ class Graph:
     def split(self, value: str, sizes: list[int], axis: int) -> list[str]:
         return self._op("Split", [value, sizes], len(sizes), {"axis": axis})
 
-    def model(self, model_id: int) -> onnx.ModelProto:
-        """The finished model, with `model_id` as every plugin's `model` field."""
-        for node in self._graph.node:
-            for attribute in node.attribute:
-                if (node.domain, attribute.name) == (DOMAIN, "model"):
-                    attribute.i = model_id
+    def model(self) -> onnx.ModelProto:
         opsets = [helper.make_opsetid("", _OPSET), helper.make_opsetid(DOMAIN, 1)]
         return helper.make_model(
             self._graph, opset_imports=opsets, ir_version=_IR_VERSION, producer_name="mdtrt.llm"

@@ -26,14 +26,6 @@ def digests(paths: Iterable[Path]) -> dict[str, str]:
     return interruptibly(lambda: side_by_side(sorted(paths)))
 
 
-def model_id(contents: Iterable[bytes]) -> int:
-    """The plugins' `model` field for a build with these contents. It is never 0, the default."""
-    digest = hashlib.sha256()
-    for content in contents:
-        digest.update(content)
-    return int.from_bytes(digest.digest(), "big") % (2**31 - 1) + 1
-
-
 def check_folder(folder: Path, manifest: Manifest) -> None:
     """Raises if a file belongs to another build or another rank, or has changed."""
     # Engines run without the ONNX models and the other way round, so the runner names those.
