@@ -1,0 +1,1 @@
+"""Splits an ordinary ONNX model over several GPUs: python -m mdtrt.shard, or mdtrt.onnx.shard."""

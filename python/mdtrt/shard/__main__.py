@@ -1,0 +1,93 @@
+"""python -m mdtrt.shard: the command line."""
+
+import argparse
+import os
+from pathlib import Path
+from typing import get_args
+
+from mdtrt._signals import SIGNALS, run_command
+from mdtrt.shard._command import run
+from mdtrt.shard._options import Mode, Options
+from mdtrt.shard._sizes import Range
+
+
+def main() -> None:
+    given = _parser().parse_args()
+
+    def command() -> None:
+        run(
+            given.model,
+            given.out,
+            Options(given.ranks, given.mode, given.keep_split, given.dist_collective),
+            engines=given.engines,
+            check=given.check,
+            inputs=given.inputs,
+            ranges=dict(given.length),
+        )
+
+    run_command("mdtrt.shard", command)
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        "python -m mdtrt.shard",
+        description="Split an ONNX model over several GPUs, check the result against the original "
+        "on the CPU, and build an engine for each rank.",
+    )
+    add = parser.add_argument
+    add("model", type=Path, metavar="MODEL.onnx", help="the model for one GPU; it is left as it is")
+    add("--ranks", type=int, required=True, metavar="N", help="how many GPUs")
+    add("--out", type=Path, required=True, metavar="DIR", help="gets rankR.onnx and rankR.plan")
+    add(
+        "--mode",
+        choices=get_args(Mode),
+        default="tensor",
+        help="split the weights (the default), or the tokens, as Ulysses does",
+    )
+    add("--no-engines", dest="engines", action="store_false", help="write only the ONNX models")
+    add("--no-check", dest="check", action="store_false", help="do not run the models")
+    add("--inputs", type=Path, metavar="FILE.npz", help="check with these, not generated ones")
+    add(
+        "--length",
+        type=_range,
+        action="append",
+        default=[],
+        metavar="NAME=MIN:OPT:MAX",
+        help="what the engines take for a dynamic length; MIN:MAX or one size will do",
+    )
+    add(
+        "--keep-split",
+        action="append",
+        default=[],
+        metavar="PATTERN",
+        help="inputs and outputs that stay split by heads, such as a cache's: 'past*'",
+    )
+    add(
+        "--dist-collective", action="store_true", help="use TensorRT's own collectives, not mdtrt's"
+    )
+    return parser
+
+
+def _range(text: str) -> tuple[str, Range]:
+    name, _, bounds = text.rpartition("=")
+    sizes = [int(word) if word.isdecimal() else -1 for word in bounds.split(":")]
+    if (
+        not name
+        or len(sizes) > 3
+        or sizes != sorted(sizes)
+        or not 0 <= sizes[0] <= sizes[-1] < 2**31
+    ):
+        raise argparse.ArgumentTypeError(
+            f"{text!r} is not NAME=MIN:OPT:MAX with rising sizes, such as batch=1:4:16"
+        )
+    return name, (sizes[0], sizes[len(sizes) // 2], sizes[-1])
+
+
+if __name__ == "__main__":
+    try:
+        main()
+    except SystemExit as ending:
+        # All is cleaned up, but a builder or a rank may still run, and would crash a normal exit.
+        if isinstance(ending.code, int) and ending.code - 128 in SIGNALS:
+            os._exit(ending.code)
+        raise
