@@ -13,8 +13,8 @@ model = onnx.parser.parse_model(f"""
         sigmoid = Sigmoid(gated)
         silu = Mul(gated, sigmoid)
         widened = MatMul(x, up)
-        product = Mul(silu, widened)
-        narrowed = MatMul(product, down)
+        hidden = Mul(silu, widened)
+        narrowed = MatMul(hidden, down)
         residual = Add(x, narrowed)
         y = RMSNormalization(residual, weight)
     }}

@@ -39,7 +39,7 @@ def staged_files(destinations: Sequence[Path]) -> Iterator[list[Path]]:
     If the block succeeds, they all take their places. A link is followed, a file that is replaced
     keeps its permissions, and a FIFO or a device receives the bytes.
     """
-    targets = [path if is_stream(path) else _writable_file(path) for path in destinations]
+    targets = [path if is_stream(path) else writable_file(path) for path in destinations]
     with unwind_before_dying(), contextlib.ExitStack() as clean_up:
         paths = []
         for target in targets:
@@ -134,7 +134,8 @@ def _prepare(path: Path, target: Path) -> None:
         path.chmod(stat.S_IMODE(status.st_mode))
 
 
-def _writable_file(path: Path) -> Path:
+def writable_file(path: Path) -> Path:
+    """The file that `path` leads to, if we may replace or make it."""
     target = Path(os.path.realpath(path))
     if target.is_dir() or target.is_symlink() or not target.parent.is_dir():
         raise Error(f"cannot write {path}: name a file in a folder that exists")

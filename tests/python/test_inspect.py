@@ -5,8 +5,9 @@ import onnx
 from onnx import helper
 
 from mdtrt._files import command_path
-from mdtrt.onnx import make_node
+from mdtrt.onnx import make_node, rewrite
 from support import build_engine, make_model, run
+from test_rewrite_stamps import shard
 
 
 def test_a_collective_that_the_builder_dropped_on_one_rank_is_named(tmp_path):
@@ -27,3 +28,15 @@ def test_a_collective_that_the_builder_dropped_on_one_rank_is_named(tmp_path):
     problems = run(command_path(), "inspect", root, dropped, status=1).stderr
     assert f'rank 1 ({dropped}) lacks GatherToRoot "collect"' in problems
     assert "AllReduce" not in problems
+
+
+def test_engines_of_two_builds_do_not_fit(tmp_path):
+    def build(scale):
+        paths = [tmp_path / f"{scale}-{rank}.onnx" for rank in range(2)]
+        for model, path in zip(rewrite([shard(), shard(scale)]), paths, strict=True):
+            onnx.save(model, path)
+        return list(map(build_engine, paths))
+
+    first, second = build(2), build(3)
+    run(command_path(), "inspect", *first)
+    assert "model" in run(command_path(), "inspect", first[0], second[1], status=1).stderr

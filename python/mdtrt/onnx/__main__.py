@@ -1,6 +1,7 @@
 """python -m mdtrt.onnx: the command line."""
 
 import argparse
+import io
 import itertools
 import sys
 from pathlib import Path
@@ -15,7 +16,8 @@ _RANK = "{rank}"
 
 def main() -> None:
     arguments = vars(_parser().parse_args())
-    source, destination, lines = arguments.pop("source"), arguments.pop("destination"), []
+    source, destination = arguments.pop("source"), arguments.pop("destination")
+    lines: list[str] = []
     options = Options(**arguments, report=lines.append)
     together = _RANK in source + destination and not isinstance(options.rank, int)
     ranks = _all_ranks(source, destination, options.world_size) if together else [options.rank]
@@ -36,8 +38,9 @@ def main() -> None:
     # The model itself may go to stdout.
     stream = sys.stderr if any(map(_is_stdout, destinations)) else sys.stdout
     save(models, destinations, data)
-    text = "\n".join(lines)
-    print(text.encode(stream.encoding, "backslashreplace").decode(stream.encoding), file=stream)
+    if isinstance(stream, io.TextIOWrapper):
+        stream.reconfigure(errors="backslashreplace")  # Nodes' names need not fit the locale.
+    print(*lines, sep="\n", file=stream)
 
 
 def _all_ranks(source: str, destination: str, world_size: int | None) -> list[int]:

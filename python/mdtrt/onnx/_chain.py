@@ -5,6 +5,7 @@ import onnx_ir as ir
 
 from mdtrt._error import Error
 from mdtrt.onnx import _graphs
+from mdtrt.onnx._fuse import Report
 from mdtrt.onnx._graphs import is_op, subgraphs
 from mdtrt.onnx._liveness import needed_nodes
 from mdtrt.onnx._nodes import DOMAIN, field, layer_name, plugins, set_fields
@@ -13,26 +14,31 @@ from mdtrt.onnx._nodes import DOMAIN, field, layer_name, plugins, set_fields
 TOKEN = "mdtrt_token"
 
 
-def chain(model: ir.Model) -> str | None:
-    """Chains an unchained model in its nodes' order, and sorts it. Names the output it adds."""
+def chain(model: ir.Model, report: Report) -> None:
+    """Chains an unchained model in its nodes' order, and sorts it."""
     graph = model.graph
     builder = _Chain(graph)
-    # Fusion may have put a node before its inputs' producers. Sorting must not change our order.
-    _graphs.sort_nodes(graph)
-    is_kept = builder.is_kept(graph, needed_nodes(graph))
+    _graphs.sort_nodes(graph)  # A fused node may stand before the producers of its inputs.
+    needed = needed_nodes(graph)
+    for node in (node for node in plugins(graph) if node not in needed):
+        report(
+            f"{node.name}: no output needs {node.outputs[0].name} on every run, "
+            "so the chain keeps it alive"
+        )
+    is_kept = builder.is_kept(graph, needed)
     token = builder.link(graph, None, wants_token=not is_kept)
+    if token is not None and not is_kept:
+        token = token if _is_ours(token) else builder.copy(graph, token)
+        token.name = builder.output_name
+        graph.outputs.append(token)
+        report(f"the chain's last token is now the output {token.name}")
     _graphs.sort_nodes(graph)
-    if is_kept or token is None:
-        return None
-    if not token.name.startswith(TOKEN):
-        token = builder.copy(graph, token)
-    graph.outputs.append(token)
-    return str(token.name)
 
 
 def unchain(model: ir.Model) -> None:
     """Removes every `after`, and the tokens that nothing else reads. The model must be sorted."""
-    graph, helpers = model.graph, []
+    graph = model.graph
+    helpers: list[ir.Node] = []
     _remove_our_outputs(graph)
     for node in plugins(graph):
         if field(node, "has_after"):
@@ -52,13 +58,13 @@ def _unlink(graph: ir.Graph, helpers: list[ir.Node]) -> None:
         elif ours and is_op(node, "Constant", "Identity"):
             _graphs.detach(node)
             helpers.append(node)
-        elif ours and is_op(node, "If", "Loop", "Scan"):
+        elif ours and (is_op(node, "If") or _carries_our_token(node, ours[0])):
             _remove_output(node, ours[0])
             for body in subgraphs(node):
                 _remove_our_outputs(body)
                 if not is_op(node, "If"):
                     index = ours[0] + 2 * is_op(node, "Loop")
-                    del body.inputs[index]
+                    body.inputs.pop(index)
                     _set_inputs(node, [*node.inputs[:index], *node.inputs[index + 1 :]])
         for body in subgraphs(node):
             _unlink(body, helpers)
@@ -67,6 +73,7 @@ def _unlink(graph: ir.Graph, helpers: list[ir.Node]) -> None:
 class _Chain:
     def __init__(self, graph: ir.Graph) -> None:
         self._names = _graphs.Names(graph)
+        self.output_name = self._names.new(TOKEN)
         self._steps: dict[ir.Graph, list[ir.Node]] = {}  # Collectives, and nodes that hold some.
         self._find_steps(graph)
 
@@ -127,8 +134,10 @@ class _Chain:
 
     def _link_loop(self, node: ir.Node, token: ir.Value | None) -> ir.Value:
         """A carried token also orders the iterations, and keeps a collective in its loop."""
-        (body,), is_loop = subgraphs(node), is_op(node, "Loop")
-        scanned = 0 if is_loop else node.attributes.get_int("num_scan_inputs", 0)
+        body, is_loop = subgraphs(node)[0], is_op(node, "Loop")
+        scanned = 0 if is_loop else _graphs.attributes(node).get("num_scan_inputs")
+        if not isinstance(scanned, int) or not 0 <= scanned <= len(body.inputs) - 2 * is_loop:
+            raise Error(f"the model is not valid ONNX: {layer_name(node)} does not fit its body")
         index = len(body.inputs) - scanned
         if token is None:
             node.graph.insert_before(node, first := self._helper(None))
@@ -171,6 +180,12 @@ def _is_ours(value: ir.Value) -> bool:
     return bool(value.name.startswith(TOKEN))
 
 
+def _carries_our_token(node: ir.Node, output: int) -> bool:
+    index = output + 2 * is_op(node, "Loop")
+    carried = [value for body in subgraphs(node) for value in body.inputs[index:][:1]]
+    return is_op(node, "Loop", "Scan") and any(map(_is_ours, carried))
+
+
 def _is_unread(value: ir.Value) -> bool:
     return not value.is_graph_output() and not value.uses()
 
@@ -178,7 +193,7 @@ def _is_unread(value: ir.Value) -> bool:
 def _remove_our_outputs(graph: ir.Graph) -> None:
     for index in reversed(range(len(graph.outputs))):
         if _is_ours(graph.outputs[index]):
-            del graph.outputs[index]
+            graph.outputs.pop(index)  # With `del`, the value would still think itself an output.
 
 
 def _set_inputs(node: ir.Node, inputs: list[ir.Value | None]) -> None:

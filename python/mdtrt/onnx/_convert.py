@@ -16,7 +16,8 @@ from mdtrt.onnx._types import TensorType, tensor_types
 
 # What TensorRT, TensorRT-LLM, ONNX Runtime, PyTorch and Horovod call operators that communicate.
 _COMMUNICATES = re.compile(
-    r"all_?(reduce|gather|to_?all)|reduce_?scatter|^(dist|nccl|sharded|horovod)|^(send|recv|broadcast)$",
+    r"all_?(reduce|gather|to_?all)|reduce_?scatter|^(send|recv|broadcast)$"
+    r"|^(distcollective|distributed|nccl|sharded|horovod)",
     re.IGNORECASE,
 )
 

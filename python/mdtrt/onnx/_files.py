@@ -135,6 +135,8 @@ def _is_in_a_file(tensor: ir.TensorProtocol) -> bool:
 def _check_tensor(tensor: ir.TensorProtocol) -> None:
     if tensor.dtype == ir.DataType.UNDEFINED or any(length < 0 for length in tensor.shape):
         raise ValueError(f"the tensor {tensor.name} has no type, or a negative length")
+    if isinstance(tensor, ir.serde.TensorProtoTensor) and not tensor.raw.HasField("raw_data"):
+        onnx.numpy_helper.to_array(tensor.raw)  # It raises if the values are in the wrong field.
 
 
 def _located(tensor: ir.ExternalTensor, model: Path) -> ir.ExternalTensor:

@@ -8,9 +8,12 @@ import onnx_ir as ir
 
 from mdtrt._error import Error
 
+_GRAPH = ir.AttributeType.GRAPH
+
 
 def subgraphs(node: ir.Node) -> list[ir.Graph]:
-    return [it.value for it in node.attributes.values() if it.type == ir.AttributeType.GRAPH]
+    options = node.attributes.data.values()  # Several times as fast as through the wrapper.
+    return [it.value for it in options if it.type is _GRAPH]
 
 
 def all_nodes(nodes: Iterable[ir.Node]) -> Iterator[ir.Node]:

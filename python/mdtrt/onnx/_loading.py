@@ -41,6 +41,7 @@ def open_model(source: Source) -> onnx.ModelProto:
     with reading(source):
         if not model.HasField("graph"):
             raise ValueError("it has no graph")
+        _check_text(model)
         for owner in (model, *model.functions):
             _drop_default_domain(owner)
         for body in bodies(model.graph, *model.functions):
@@ -101,6 +102,19 @@ def _subgraphs(node: onnx.NodeProto) -> list[onnx.GraphProto]:
     return [field.g for field in node.attribute if field.type == onnx.AttributeProto.GRAPH]
 
 
+def _check_text(model: onnx.ModelProto) -> None:
+    """Protobuf gives bytes for a name that is not UTF-8."""
+    names: list[object] = [opset.domain for opset in model.opset_import]
+    for body in bodies(model.graph, *model.functions):
+        for node in body.node:
+            names += (node.name, node.op_type, node.domain, *node.input, *node.output)
+            names += (field.name for field in node.attribute)
+        if isinstance(body, onnx.GraphProto):
+            names += (value.name for value in (*body.input, *body.initializer))
+    if broken := [name for name in names if not isinstance(name, str)]:
+        raise ValueError(f"the name {broken[0]!r} is not UTF-8")
+
+
 def _drop_default_domain(owner: onnx.ModelProto | onnx.FunctionProto) -> None:
     root = owner.graph if isinstance(owner, onnx.ModelProto) else owner
     for named in (*owner.opset_import, *(node for body in bodies(root) for node in body.node)):
@@ -137,8 +151,8 @@ def _dense(sparse: onnx.SparseTensorProto, folder: str | None) -> onnx.TensorPro
 def _check_names(graph: onnx.GraphProto, outer: list[set[str]]) -> None:
     own = {value.name for value in (*graph.input, *graph.initializer)} | {""}
     own.update(name for node in graph.node for name in node.output)
-    if broken := [name for name in own if not isinstance(name, str)]:
-        raise ValueError(f"the name {broken[0]!r} is not UTF-8")
+    if "" in (value.name for value in (*graph.initializer, *graph.output)):
+        raise ValueError("a weight or an output has no name")
     scopes = [own, *outer]
     read = [name for node in graph.node for name in node.input]
     for name in {*read, *(value.name for value in graph.output)} - own:

@@ -8,7 +8,7 @@ import onnx_ir as ir
 
 from mdtrt._error import Error
 from mdtrt.onnx._constants import stored
-from mdtrt.onnx._graphs import all_nodes
+from mdtrt.onnx._graphs import all_nodes, reads
 from mdtrt.onnx._nodes import field, make_plugin, plugins, set_fields
 
 ANY = -1
@@ -32,7 +32,10 @@ def saved_rank(model: ir.Model) -> int | None:
     saved = {field(node, "rank") for node in plugins(model.graph)} - {ANY}
     if len(saved) > 1:
         raise Error(f"the model holds nodes of the ranks {sorted(saved)}; a model is one rank's")
-    return int(saved.pop()) if saved else None
+    if saved:
+        return int(saved.pop())
+    # With a stamp, it has been through one of our tools, which was told that any rank may run it.
+    return ANY if all(field(node, "model") for node in plugins(model.graph)) else None
 
 
 def rank_in_names(model: ir.Model, paths: Sequence[Path]) -> int | None:
@@ -44,11 +47,17 @@ def rank_in_names(model: ir.Model, paths: Sequence[Path]) -> int | None:
 
 
 def find_shard(model: ir.Model) -> str | None:
-    """A matrix of weights that the model reads, and that may thus be one rank's part of one."""
-    if all(field(node, "world_size") == 1 for node in plugins(model.graph)):
+    """A weight that may be one rank's own: a matrix, or any that goes into what a rank sends."""
+    collectives = plugins(model.graph)
+    if all(field(node, "world_size") == 1 for node in collectives):
         return None
-    for value in (it for node in all_nodes(model.graph) for it in node.inputs if it is not None):
-        tensor = value.const_value if value.is_initializer() else stored(value)
-        if tensor is not None and len(tensor.shape) > 1 and tensor.size > 1:
-            return str(value.name)
+    sent = {value for node in collectives for value in node.inputs[:1]}
+    for node in reversed(list(all_nodes(model.graph))):
+        is_sent = not sent.isdisjoint(node.outputs)
+        for value in reads(node):
+            if is_sent:
+                sent.add(value)
+            tensor = value.const_value if value.is_initializer() else stored(value)
+            if tensor is not None and (value in sent or len(tensor.shape) > 1):
+                return str(value.name)
     return None

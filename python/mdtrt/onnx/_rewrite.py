@@ -148,8 +148,7 @@ def _fuse_and_chain(
     counts = fuse(ranks, fuse_gemms, trust_declared)
     for rank, converted, fused in zip(ranks, summaries, counts, strict=True):
         nodes = plugins(rank.model.graph)
-        if output := chain(rank.model):
-            rank.report(f"no output is sure to need the last collective, so {output} is one now")
+        chain(rank.model, rank.report)
         rank.report(f"{len(nodes)} collective{'s' * (len(nodes) != 1)}: {converted}{fused}")
 
 

@@ -8,7 +8,7 @@ import onnx
 import onnx_ir as ir
 
 from mdtrt._error import Error
-from mdtrt._staging import is_stream, staged_files
+from mdtrt._staging import is_stream, staged_files, writable_file
 from mdtrt.onnx._files import data_file, stored_tensors, to_proto, write
 from mdtrt.onnx._loading import bodies, open_model
 
@@ -28,11 +28,11 @@ def check_destinations(
     files = [os.path.realpath(file) for file in written if not is_stream(file)]
     if len(set(files)) < len(files):
         raise Error("two of the outputs are one file; give each rank a file of its own")
-    for destination, file in zip(destinations, data, strict=True):
-        if file and os.path.lexists(file) and not _holds_weights_of(file, destination):
+    for destination, weights in zip(destinations, data, strict=True):
+        if weights and os.path.lexists(weights) and not _holds_weights_of(weights, destination):
             raise Error(
-                f"{file} is in the way, and is not the weights of an earlier {destination.name}; "
-                "move it, or choose another name for the output"
+                f"{weights} is in the way, and is not the weights of an earlier "
+                f"{destination.name}; move it, or choose another name for the output"
             )
     return data
 
@@ -59,9 +59,9 @@ def _data_destination(model: ir.Model, destination: Path) -> Path | None:
         if not fits:
             raise Error(f"{destination} cannot take a model over 2 GB; name a plain file")
         return None
+    target = writable_file(destination)
     if fits and not any(isinstance(tensor, ir.ExternalTensor) for tensor in tensors):
         return None
-    target = Path(os.path.realpath(destination))
     if target.parent != Path(os.path.realpath(destination.parent)):
         raise Error(
             f"{destination} is a link into another folder, and the weights cannot lie beside both; "

@@ -78,7 +78,7 @@ def _needs_ml_dtypes(value: object) -> bool:
 
 
 def _to_ort(array: Array) -> Any:
-    array = np.require(array, requirements="CA")
+    array = np.require(array, requirements=["C", "A"])
     if not _needs_ml_dtypes(array):
         return onnxruntime.OrtValue.ortvalue_from_numpy(array)
     element = helper.np_dtype_to_tensor_dtype(array.dtype)
@@ -105,6 +105,7 @@ def _from_ort(value: Any) -> Array:
 def from_bytes(data: Array, element: ir.DataType, shape: Sequence[int]) -> Array:
     """A view of the bytes, but for the types that ONNX packs and NumPy does not."""
     if element.bitwidth >= 8:
-        return data.view(element.numpy()).reshape(shape)
+        view: Array = data.view(element.numpy()).reshape(shape)
+        return view
     packed = onnx.TensorProto(data_type=element, dims=shape, raw_data=data.tobytes())
     return numpy_helper.to_array(packed)

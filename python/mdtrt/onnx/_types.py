@@ -22,7 +22,7 @@ from mdtrt.onnx._nodes import DOMAIN, make_plugin
 Dim = int | str | None
 
 _ELEMENTS = {name: helper.np_dtype_to_tensor_dtype(dtype) for name, dtype in NUMPY_TYPES.items()}
-_TYPE_NAMES = {element: name for name, element in _ELEMENTS.items()}
+_TYPE_NAMES: dict[int, str] = {element: name for name, element in _ELEMENTS.items()}
 _MOST_AXES = 8
 
 # ONNX asks us about the nodes of this domain. It is private, so users' checkers are not affected.

@@ -31,7 +31,7 @@ def read_weights(model: ir.Model) -> dict[ir.Value, Array]:
         elif tensor.dtype != ir.DataType.STRING:  # This lets go of the ModelProto.
             replace(ir.Tensor(tensor.numpy(), tensor.dtype, name=tensor.name))
 
-    tensors = {}
+    tensors: dict[ir.Value, ir.TensorProtocol | None] = {}
     for graph in all_graphs(model.graph):
         tensors |= {value: value.const_value for value in graph.initializers.values()}
         constants = (it for node in graph if is_op(node, "Constant") for it in node.outputs)
