@@ -1,7 +1,7 @@
 //! Times `GemmAllReduceRmsNorm` against cuBLASLt followed by `AllReduceRmsNorm`, at Llama-70B's
 //! shapes in bf16. Ranks are threads, which take the GPUs in turn.
 //!
-//! The lone product is `GemmAllReduce` in a group of one, which on `peer` queues cuBLASLt's kernels
+//! The lone GEMM is `GemmAllReduce` in a group of one, which on `peer` queues cuBLASLt's kernels
 //! and nothing else. So both sides have the same heuristic and workspace. The unfused side is timed
 //! twice, to show how far equal work can differ.
 
@@ -48,7 +48,7 @@ fn run(rank: &Rank) {
         let calls = (4096 / rows).clamp(2, 20);
         let mut apart = || {
             lone.enqueue(&[a, w], &[x], stream)?;
-            // As the fused plugin does, so that waiting ranks leave room for the others' products.
+            // As the fused plugin does, so that waiting ranks leave room for the others' GEMMs.
             if ranks > cuda::gpu_count() {
                 norm.enqueue(&[none, none, weight], &[none, none], stream)?;
             }

@@ -5,9 +5,9 @@
 
 namespace mdtrt {
 
-class Board {
+class ReduceScratch {
  public:
-  MDTRT_INLINE Board() {
+  MDTRT_INLINE ReduceScratch() {
 #if __CUDA_ARCH__ >= 900
     if (gridDim.x == 1) return;
     if (threadIdx.x < 2) {

@@ -19,7 +19,7 @@ MDTRT_INLINE uint64_t health_of(const Route& route) {
 }
 
 MDTRT_INLINE uint32_t member_of(const Route& route, uint32_t slot) {
-  return route.place[slot] >> route.member_shift;
+  return route.mailbox_slot[slot] >> route.member_shift;
 }
 
 MDTRT_INLINE Fault blame(const Route& route, uint32_t code, uint32_t slots) {
@@ -68,7 +68,7 @@ MDTRT_INLINE Wait inspect(const Route& route, Wait wait, uint32_t missing, uint3
   return wait;
 }
 
-constexpr uint64_t kPatienceNs = 1'000'000'000;
+constexpr uint64_t kReportTimeoutNs = 1'000'000'000;
 
 // The report may come from another stream's kernel. If this one ended first, the host could find
 // poisoned outputs and no fault.
@@ -76,7 +76,7 @@ MDTRT_INLINE void wait_until_host_knows(const Route& route) {
   const uint64_t since = now_ns();
   while (system_load(route.status + offsetof(Status, fault)) == 0 &&
          system_load(route.status + offsetof(Status, departed)) != HOST_FAILED &&
-         now_ns() - since < kPatienceNs) {
+         now_ns() - since < kReportTimeoutNs) {
     __nanosleep(100'000);
   }
 }
@@ -92,7 +92,7 @@ __device__ __noinline__ void report(const Route& route, Fault fault) {
 
   for (uint32_t member = 0; member < route.members; ++member) {
     for (uint32_t i = 0; i < kVectors; ++i) {
-      system_store(route.complaint_out[member] + i * VECTOR_BYTES,
+      system_store(route.fault_record_out[member] + i * VECTOR_BYTES,
                    Vector{route.header[2 * i], 1, route.header[2 * i + 1], 1});
     }
   }
@@ -102,9 +102,9 @@ __device__ __noinline__ void report(const Route& route, Fault fault) {
   for (uint32_t i = 0; has_theirs && i < kVectors; ++i) {
     Vector words;
     do {
-      words = system_load_vector(route.complaints + (blamed * kVectors + i) * VECTOR_BYTES);
+      words = system_load_vector(route.fault_records + (blamed * kVectors + i) * VECTOR_BYTES);
       has_theirs = words.y && words.w;
-    } while (!has_theirs && now_ns() - since < kPatienceNs);
+    } while (!has_theirs && now_ns() - since < kReportTimeoutNs);
     system_store(route.status + offsetof(Status, theirs) + 8 * i, words.x);
     system_store(route.status + offsetof(Status, theirs) + 8 * i + 4, words.z);
   }

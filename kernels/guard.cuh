@@ -71,8 +71,8 @@ MDTRT_INLINE void run_end_guard(const GuardParams& p) {
   bool differs = false;
   for (uint32_t member = threadIdx.x; member < p.members; member += blockDim.x) {
     const Vector record = record_of(p, member);
-    differs |= (record.x ^ p.hash[0]) | (record.y ^ p.hash[1]) | (record.z ^ low) |
-               (record.w ^ high);
+    differs |=
+        (record.x ^ p.hash[0]) | (record.y ^ p.hash[1]) | (record.z ^ low) | (record.w ^ high);
   }
 
   if (__syncthreads_or(differs || had_failed || health != HEALTHY)) {

@@ -36,8 +36,8 @@ MDTRT_INLINE void run_add(const MapParams& p) {
   });
 }
 
-// NCCL's min and max of floats drop NaNs and take the two zeros for equal, so it gets *keys*: 32-bit
-// integers that are ordered as the floats are, with every NaN at the end that wins.
+// NCCL's min and max of floats drop NaNs and take the two zeros for equal, so it gets *keys*:
+// 32-bit integers that are ordered as the floats are, with every NaN at the end that wins.
 struct Keys {
   MDTRT_INLINE explicit Keys(const MapParams& p)
       : float_bytes(p.element == Element::Fp32 ? 4 : 2),

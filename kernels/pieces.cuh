@@ -8,40 +8,40 @@
 
 namespace mdtrt {
 
-template <Fit kFit>
+template <Alignment kAlignment>
 MDTRT_INLINE void run_pieces(const PiecesParams& p) {
   // Pieces are contiguous, and start and end on a vector.
-  constexpr bool kSimple = kFit != Fit::kAnywhere;
-  const uint32_t depth = p.route.depth;
-  const uint32_t depth_bits = __ffs(depth) - 1;
-  const uint32_t stride = gridDim.x * block_warps() * depth;
+  constexpr bool kSimple = kAlignment != Alignment::kNone;
+  const uint32_t lines_per_rank = p.route.lines_per_rank;
+  const uint32_t lines_per_rank_bits = __ffs(lines_per_rank) - 1;
+  const uint32_t stride = gridDim.x * block_warps() * lines_per_rank;
   const bool same_for_all = p.input.piece_stride == 0;
-  Link<AnyTeam> link(p.route);
+  Link<AnyGroupShape> link(p.route);
   wait_for_previous_kernel();
   link.open();
 
-  // Warp 0 makes one step even with no data, to check the call's signature.
-  uint64_t line = warp_in_grid() * depth;
+  // Warp 0 makes one step even with no data, to check the call's header hash.
+  uint64_t line = warp_in_grid() * lines_per_rank;
   for (; line == 0 || line * LINE_BYTES < p.bytes; line += stride) {
-    const Span<kFit> span(line, depth, p.bytes);
-    const uint32_t present = low_bits(span.lane_lines()) * p.route.first_slots;
+    const Tile<kAlignment> tile(line, lines_per_rank, p.bytes);
+    const uint32_t present = low_bits(tile.lane_lines()) * p.route.first_slots;
     const auto visit = [&](const Region& region, uint32_t slots, auto access) {
 #pragma unroll
       for (uint32_t i = 0; i < SLOTS; ++i) {
-        const uint32_t position = i >> depth_bits, nth = i & (depth - 1);
-        if (!has(slots, i) || span.left(nth) <= 0) continue;
-        access(i, span.left(nth),
-               kSimple ? Cursor{region.address + position * region.piece_stride + span.offset(nth)}
-                       : cursor_at(region, position, span.offset(nth)));
+        const uint32_t position = i >> lines_per_rank_bits, nth = i & (lines_per_rank - 1);
+        if (!has(slots, i) || tile.left(nth) <= 0) continue;
+        access(i, tile.left(nth),
+               kSimple ? Cursor{region.address + position * region.piece_stride + tile.offset(nth)}
+                       : cursor_at(region, position, tile.offset(nth)));
       }
     };
 
     Slots values = {};
-    const uint32_t read = same_for_all && p.sent_slots ? low_bits(depth) : p.sent_slots;
+    const uint32_t read = same_for_all && p.sent_slots ? low_bits(lines_per_rank) : p.sent_slots;
     visit(p.input, read, [&](uint32_t i, int32_t left, Cursor from) {
       values[i] = kSimple ? load_once(from.address) : load_bytes(from, left);
     });
-    if (same_for_all) repeat(values, depth);
+    if (same_for_all) repeat(values, lines_per_rank);
 
     // If they get their own, the route does not write once.
     link.send(values, p.sent_slots & present, Receivers::kGetTheSame);

@@ -31,7 +31,8 @@ MDTRT_INLINE uint32_t to_small_float(float value) {
   constexpr int kBias = (1 << (kExponentBits - 1)) - 1, kDropped = 23 - kMantissaBits;
   constexpr uint32_t kLeastNormal = (128 - kBias) << 23;
   const float size = fminf(fabsf(value), kLargest);
-  // Adding a power of two whose last place is the format's step makes the adder do the rounding.
+  // Adding a power of two whose last place is the format's step makes the adder do the
+  // rounding.
   const uint32_t binade = max(__float_as_uint(size) & 0x7f800000u, kLeastNormal);
   const uint32_t anchor = binade + (kDropped << 23);
   const uint32_t steps = __float_as_uint(size + __uint_as_float(anchor)) - anchor;

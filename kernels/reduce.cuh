@@ -4,16 +4,17 @@
 #include <type_traits>
 
 #include "floats.cuh"
-#include "team.cuh"
+#include "group_shape.cuh"
 
 namespace mdtrt {
 
-// Calls `body` with the depth as a constant, because registers cannot be indexed at run time.
+// Calls `body` with the lines per rank as a constant, because registers cannot be indexed at run
+// time.
 template <class Body>
-MDTRT_INLINE void with_depth(uint32_t depth, Body body) {
-  if (depth == 1) {
+MDTRT_INLINE void with_lines_per_rank(uint32_t lines_per_rank, Body body) {
+  if (lines_per_rank == 1) {
     body(std::integral_constant<uint32_t, 1>{});
-  } else if (depth == 2) {
+  } else if (lines_per_rank == 2) {
     body(std::integral_constant<uint32_t, 2>{});
   } else {
     body(std::integral_constant<uint32_t, 4>{});
@@ -21,31 +22,33 @@ MDTRT_INLINE void with_depth(uint32_t depth, Body body) {
 }
 
 // Copies the first member's slots to all the others'.
-MDTRT_INLINE void repeat(Slots& values, uint32_t depth) {
-  with_depth(depth, [&](auto depth) {
+MDTRT_INLINE void repeat(Slots& values, uint32_t lines_per_rank) {
+  with_lines_per_rank(lines_per_rank, [&](auto lines_per_rank) {
 #pragma unroll
-    for (uint32_t i = depth.value; i < SLOTS; ++i) values[i] = values[i % depth.value];
+    for (uint32_t i = lines_per_rank.value; i < SLOTS; ++i)
+      values[i] = values[i % lines_per_rank.value];
   });
 }
 
 // Sums in fp32.
-template <class T, class Team>
+template <class T, class GroupShape>
 MDTRT_INLINE void sum_members(Slots& values, const Route& route) {
-  with_depth(Team::depth(route), [&](auto depth) {
+  with_lines_per_rank(GroupShape::lines_per_rank(route), [&](auto lines_per_rank) {
 #pragma unroll
-    for (uint32_t i = 0; i < depth.value; ++i) {
+    for (uint32_t i = 0; i < lines_per_rank.value; ++i) {
       auto sum = T::widen(values[i]);
 #pragma unroll
-      for (uint32_t member = 1; member < SLOTS / depth.value; ++member) {
-        if (member >= Team::members(route)) break;
-        const auto term = T::widen(values[member * depth.value + i]);
+      for (uint32_t member = 1; member < SLOTS / lines_per_rank.value; ++member) {
+        if (member >= GroupShape::members(route)) break;
+        const auto term = T::widen(values[member * lines_per_rank.value + i]);
 #pragma unroll
         for (int j = 0; j < T::kCount; ++j) sum.at[j] += term.at[j];
       }
       values[i] = T::round(sum);
     }
 #pragma unroll
-    for (uint32_t i = depth.value; i < SLOTS; ++i) values[i] = values[i % depth.value];
+    for (uint32_t i = lines_per_rank.value; i < SLOTS; ++i)
+      values[i] = values[i % lines_per_rank.value];
   });
 }
 
@@ -79,7 +82,7 @@ MDTRT_INLINE Vector fold(const Vector* first, const Route& route, Combine how) {
   auto result = T::widen(*first);
 #pragma unroll 1
   for (uint32_t member = 1; member < route.members; ++member) {
-    const auto next = T::widen(first[member * route.depth]);
+    const auto next = T::widen(first[member * route.lines_per_rank]);
 #pragma unroll
     for (int j = 0; j < T::kCount; ++j) result.at[j] = combine_two(how, result.at[j], next.at[j]);
   }
@@ -92,7 +95,7 @@ MDTRT_INLINE Vector fold(const Vector* first, const Route& route, Combine how) {
 
 // Every type and operation, as compact loops over a copy of the slots in local memory.
 __device__ __noinline__ void fold_members(Vector* values, const PiecesParams& p) {
-  for (Vector* line = values; line != values + p.route.depth; ++line) {
+  for (Vector* line = values; line != values + p.route.lines_per_rank; ++line) {
     const auto as = [&](auto type) { return fold<decltype(type)>(line, p.route, p.combine); };
     *line = p.element == Element::Fp32    ? as(Fp32{})
             : p.element == Element::Fp16  ? as(Fp16{})
@@ -105,18 +108,18 @@ __device__ __noinline__ void fold_members(Vector* values, const PiecesParams& p)
 
 MDTRT_INLINE void combine_members(Slots& values, const PiecesParams& p) {
   if (p.combine == Combine::Sum && p.element == Element::Bf16) {
-    sum_members<Bf16, AnyTeam>(values, p.route);
+    sum_members<Bf16, AnyGroupShape>(values, p.route);
   } else if (p.combine == Combine::Sum && p.element == Element::Fp16) {
-    sum_members<Fp16, AnyTeam>(values, p.route);
+    sum_members<Fp16, AnyGroupShape>(values, p.route);
   } else if (p.combine == Combine::Sum && p.element == Element::Fp32) {
-    sum_members<Fp32, AnyTeam>(values, p.route);
+    sum_members<Fp32, AnyGroupShape>(values, p.route);
   } else {
     Slots copy;
 #pragma unroll
     for (uint32_t i = 0; i < SLOTS; ++i) copy[i] = values[i];
     fold_members(copy, p);
 #pragma unroll
-    for (uint32_t i = 0; i < SLOTS; ++i) values[i] = copy[i & (p.route.depth - 1)];
+    for (uint32_t i = 0; i < SLOTS; ++i) values[i] = copy[i & (p.route.lines_per_rank - 1)];
   }
 }
 

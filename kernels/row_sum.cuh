@@ -14,14 +14,14 @@ template <uint32_t kLines>
 class RowSum {
  public:
   // One pass, by every warp, even after a fault. The pass covers `pass_lines` lines from the row's
-  // `pass_start`. This warp has `span_lines` of them from the pass's `span_start`, and `terms`
+  // `pass_start`. This warp has `tile_lines` of them from the pass's `tile_start`, and `terms`
   // holds this lane's part of each.
-  MDTRT_INLINE void add(float (&terms)[kLines], uint32_t span_start, uint32_t span_lines,
+  MDTRT_INLINE void add(float (&terms)[kLines], uint32_t tile_start, uint32_t tile_lines,
                         uint32_t pass_start, uint32_t pass_lines) {
     const float line_total = sum_lines(terms);
     const uint32_t line = lane_id() / kLanesPerLine;
     const float* totals =
-        board_.share<kLanesPerLine>(line_total, span_start + line, line < span_lines, pass_lines);
+        scratch_.share<kLanesPerLine>(line_total, tile_start + line, line < tile_lines, pass_lines);
     const uint32_t first = (lane_id() - pass_start) % LANES;
 #pragma unroll
     for (uint32_t i = 0; i < PASS_LINES; i += LANES) {
@@ -65,7 +65,7 @@ class RowSum {
     }
   }
 
-  Board board_;
+  ReduceScratch scratch_;
   float total_ = 0;
 };
 

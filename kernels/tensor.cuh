@@ -66,20 +66,20 @@ MDTRT_INLINE void write_token(uint64_t token) {
 }
 
 // What a kernel may assume about where tensors start and end.
-enum class Fit { kAnywhere, kOnVectors, kOnSpans };
+enum class Alignment { kNone, kVectors, kTiles };
 
-// One lane's part of a warp's *span*: consecutive lines of a contiguous tensor, which may end
+// One lane's part of a warp's *tile*: consecutive lines of a contiguous tensor, which may end
 // early.
-template <Fit kFit>
-class Span {
+template <Alignment kAlignment>
+class Tile {
  public:
-  static constexpr bool kAligned = kFit != Fit::kAnywhere;
+  static constexpr bool kAligned = kAlignment != Alignment::kNone;
 
-  MDTRT_INLINE Span(uint64_t first_line, uint32_t most_lines, uint64_t tensor_bytes) {
+  MDTRT_INLINE Tile(uint64_t first_line, uint32_t most_lines, uint64_t tensor_bytes) {
     start_ = first_line * LINE_BYTES;
     const uint64_t rest = start_ < tensor_bytes ? tensor_bytes - start_ : 0;
     bytes_ = most_lines * LINE_BYTES;
-    if (kFit != Fit::kOnSpans && rest < bytes_) bytes_ = static_cast<int32_t>(rest);
+    if (kAlignment != Alignment::kTiles && rest < bytes_) bytes_ = static_cast<int32_t>(rest);
     at_ = start_ + lane_id() * VECTOR_BYTES;
     left_ = bytes_ - static_cast<int32_t>(lane_id() * VECTOR_BYTES);
   }
@@ -88,12 +88,12 @@ class Span {
   MDTRT_INLINE uint32_t lines() const { return (bytes_ + LINE_BYTES - 1) / LINE_BYTES; }
   // The lines in which this lane has bytes.
   MDTRT_INLINE uint32_t lane_lines() const {
-    return kFit == Fit::kOnSpans ? lines() : (left_ + LINE_BYTES - 1) / LINE_BYTES;
+    return kAlignment == Alignment::kTiles ? lines() : (left_ + LINE_BYTES - 1) / LINE_BYTES;
   }
   // Where this lane's vector of `line` lies in the tensor, and how many of its bytes exist.
   MDTRT_INLINE uint64_t offset(uint32_t line) const { return at_ + line * LINE_BYTES; }
   MDTRT_INLINE int32_t left(uint32_t line) const {
-    if (kFit == Fit::kOnSpans) return VECTOR_BYTES;
+    if (kAlignment == Alignment::kTiles) return VECTOR_BYTES;
     return left_ - static_cast<int32_t>(line * LINE_BYTES);
   }
 
@@ -128,10 +128,10 @@ class Span {
     }
   }
 
-  // Asks L2 for the whole span. All lanes call this together.
+  // Asks L2 for the whole tile. All lanes call this together.
   MDTRT_INLINE void prefetch_lines(uint64_t tensor) const {
 #if __CUDA_ARCH__ >= 900
-    if (kFit == Fit::kOnSpans) return prefetch_range(tensor + start_, bytes_);
+    if (kAlignment == Alignment::kTiles) return prefetch_range(tensor + start_, bytes_);
 #endif
     // SLOTS lines are one cache line for each lane.
     if (static_cast<int32_t>(lane_id() * kCacheLineBytes) < bytes_) {

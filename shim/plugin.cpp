@@ -1,4 +1,4 @@
-// TensorRT's plugin interfaces over the Rust types Factory and Layer. These interfaces have one
+// TensorRT's plugin interfaces over the Rust types Factory and TrtPlugin. These interfaces have one
 // layout in every supported TensorRT. Rust catches its own panics and logs every failure.
 #include <NvInferRuntime.h>
 
@@ -74,8 +74,8 @@ class Plugin final : public IPluginV3,
                      public IPluginV3OneRuntime {
  public:
   // Takes over `layer`, which is null after a failure.
-  static IPluginV3* wrap(const Creator& creator, Layer* layer) {
-    return layer == nullptr ? nullptr : new Plugin(creator, rust::Box<Layer>::from_raw(layer));
+  static IPluginV3* wrap(const Creator& creator, TrtPlugin* layer) {
+    return layer == nullptr ? nullptr : new Plugin(creator, rust::Box<TrtPlugin>::from_raw(layer));
   }
 
   IPluginCapability* getCapabilityInterface(PluginCapabilityType type) noexcept override {
@@ -172,7 +172,7 @@ class Plugin final : public IPluginV3,
   const PluginFieldCollection* getFieldsToSerialize() noexcept override { return &saved_; }
 
  private:
-  Plugin(const Creator& creator, rust::Box<Layer> layer)
+  Plugin(const Creator& creator, rust::Box<TrtPlugin> layer)
       : creator_(creator),
         layer_(std::move(layer)),
         state_(creator.state_field_, layer_->state().data(), PluginFieldType::kUNKNOWN,
@@ -193,7 +193,7 @@ class Plugin final : public IPluginV3,
   }
 
   const Creator& creator_;
-  rust::Box<Layer> layer_;
+  rust::Box<TrtPlugin> layer_;
   PluginField state_;
   PluginFieldCollection saved_{1, &state_};
 };

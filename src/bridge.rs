@@ -1,7 +1,7 @@
 //! Everything that crosses between Rust and the C++ shim.
 
 use crate::factory::Factory;
-use crate::layer::Layer;
+use crate::trt_plugin::TrtPlugin;
 
 pub use ffi::*;
 
@@ -55,13 +55,18 @@ mod ffi {
         fn about(&self) -> About;
         fn name_was_read(&self);
         fn version_was_read(&self);
-        unsafe fn create(&self, name: *const c_char, fields: &[CField], build: bool) -> *mut Layer;
+        unsafe fn create(
+            &self,
+            name: *const c_char,
+            fields: &[CField],
+            build: bool,
+        ) -> *mut TrtPlugin;
     }
 
     extern "Rust" {
-        type Layer;
-        fn duplicate(&self) -> *mut Layer;
-        fn attach(&self, context: usize) -> *mut Layer;
+        type TrtPlugin;
+        fn duplicate(&self) -> *mut TrtPlugin;
+        fn attach(&self, context: usize) -> *mut TrtPlugin;
         fn state(&self) -> &[u8];
         fn summary(&self) -> *const c_char;
         fn input_count(&self) -> i32;
@@ -80,7 +85,7 @@ mod ffi {
         ) -> bool;
     }
 
-    impl Box<Layer> {}
+    impl Box<TrtPlugin> {}
 
     unsafe extern "C++" {
         include!("shim/registry.h");

@@ -7,8 +7,8 @@ use mdtrt_plugins::{
 };
 
 use crate::bridge::{About, CField, FieldName};
-use crate::layer::Layer;
 use crate::tensorrt::{Library, Read, follow_load_library};
+use crate::trt_plugin::TrtPlugin;
 use crate::{guard, raw};
 
 /// Makes one operation's plugins for one TensorRT.
@@ -63,13 +63,18 @@ impl Factory {
     ///
     /// # Safety
     /// The pointers are valid as `createPlugin` requires.
-    pub unsafe fn create(&self, name: *const c_char, fields: &[CField], build: bool) -> *mut Layer {
-        Layer::boxed(self.caller, || {
+    pub unsafe fn create(
+        &self,
+        name: *const c_char,
+        fields: &[CField],
+        build: bool,
+    ) -> *mut TrtPlugin {
+        TrtPlugin::boxed(self.caller, || {
             // SAFETY: as the caller promises.
             let (name, fields) = unsafe { (raw::layer_name(name), raw::fields(fields)?) };
             let phase = if build { Phase::Build } else { Phase::Runtime };
             let create = if self.role == Role::Legacy { legacy::create } else { Plugin::create };
-            Ok(Layer::new(create(self.operation, &name, &fields, phase)?, self.caller))
+            Ok(TrtPlugin::new(create(self.operation, &name, &fields, phase)?, self.caller))
         })
     }
 }

@@ -1,17 +1,17 @@
 //! The edge of libmdtrt.so: what it exports, and how it joins TensorRT.
 //!
-//! TensorRT calls the C++ shim, which calls [`factory`] and [`layer`] through [`bridge`]. Other
+//! TensorRT calls the C++ shim, which calls [`factory`] and [`trt_plugin`] through [`bridge`]. Other
 //! programs call [`capi`]. Both ways pass through [`guard`], so no panic leaves the library.
 
 mod bridge;
 mod capi;
 mod factory;
 mod guard;
-mod layer;
 mod logging;
 mod raw;
 mod tensorrt;
 mod tensors;
+mod trt_plugin;
 
 /// Runs when the library is opened, which is all that `trtexec --staticPlugins` and Polygraphy do.
 #[used]

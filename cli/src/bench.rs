@@ -8,7 +8,7 @@ use log::LevelFilter;
 use mdtrt_comm::DataType;
 use serde_json::json;
 
-use crate::measure::{self, Kind, Machine, Measurement, Team, Workload, options};
+use crate::measure::{self, Kind, Machine, Measurement, Ranks, Workload, options};
 use crate::print;
 
 /// Time a collective over a range of sizes, and check its results
@@ -51,16 +51,15 @@ impl Bench {
             false => Machine::gpus(self.ranks).context("without --host, this needs a GPU")?,
         };
         let Self { op: Kind { collective, has_gemm, has_norm }, dtype, hidden, .. } = self;
-        let depth = has_gemm.then_some(self.depth);
-        let workload =
-            Workload { collective, has_norm, dtype, hidden, depth, ranks: machine.ranks() };
+        let k = has_gemm.then_some(self.depth);
+        let workload = Workload { collective, has_norm, dtype, hidden, k, ranks: machine.ranks() };
         let pieces = workload.doubling(self.min_bytes, self.max_bytes)?;
-        let mut team = Team::meet(&machine, workload, settings)?;
+        let mut ranks = Ranks::meet(&machine, workload, settings)?;
         let (op, hidden) = (workload.name(), workload.has_rows().then_some(hidden));
         if !self.json {
             let rows = hidden.map_or(String::new(), |hidden| format!(" in rows of {hidden}"));
-            let rows = rows + &depth.map_or(String::new(), |depth| format!(" with K {depth}"));
-            let (ranks, transport) = (machine.summary(), team.transport());
+            let rows = rows + &k.map_or(String::new(), |k| format!(" with K {k}"));
+            let (ranks, transport) = (machine.summary(), ranks.transport());
             print(format_args!("# {op} of {dtype}{rows}, {ranks}, {transport} transport"))?;
             print("#   size (B)    time (us)  algorithm  algbw (GB/s)  busbw (GB/s)   wrong")?;
         }
@@ -68,7 +67,7 @@ impl Bench {
         let (mut results, mut all_wrong) = (Vec::new(), 0);
         for piece in pieces {
             let Measurement { size, seconds, algorithm, wrong_values: wrong } =
-                team.measure(piece)?;
+                ranks.measure(piece)?;
             let (time, speed) = (seconds * 1e6, size as f64 / seconds / 1e9);
             let bus = speed * workload.bus_factor();
             if !self.json {
@@ -84,8 +83,8 @@ impl Bench {
         }
         if self.json {
             print(json!({
-                "operation": op, "dtype": dtype.name(), "hidden": hidden, "depth": depth,
-                "ranks": machine.ranks(), "gpus": machine.gpus, "transport": team.transport(),
+                "operation": op, "dtype": dtype.name(), "hidden": hidden, "depth": k,
+                "ranks": machine.ranks(), "gpus": machine.gpus, "transport": ranks.transport(),
                 "results": results,
             }))?;
         }

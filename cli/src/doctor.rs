@@ -13,7 +13,7 @@ use mdtrt_comm::diagnostics::{self, GpuInfo, Link};
 use mdtrt_comm::process::{Installed, mapped_files};
 use mdtrt_comm::{Collective, DataType, Settings, settings};
 
-use crate::measure::{self, Machine, Team, Workload, options};
+use crate::measure::{self, Machine, Ranks, Workload, options};
 use crate::{print, trtexec};
 
 /// Check the driver, TensorRT, NCCL and the links between GPUs, and verify an all-reduce
@@ -135,20 +135,14 @@ fn print_gpus(gpus: &[GpuInfo]) -> Result<()> {
 
 fn verify(machine: &Machine, settings: Settings) -> Result<String> {
     let (collective, dtype) = (Collective::SUM, DataType::Fp32);
-    let workload = Workload {
-        collective,
-        has_norm: false,
-        dtype,
-        hidden: 1,
-        depth: None,
-        ranks: machine.ranks(),
-    };
-    let mut team = Team::meet(machine, workload, settings)?;
-    finding("transport", Ok(format!("{}, for {}", team.transport(), machine.summary())))?;
+    let workload =
+        Workload { collective, has_norm: false, dtype, hidden: 1, k: None, ranks: machine.ranks() };
+    let mut ranks = Ranks::meet(machine, workload, settings)?;
+    finding("transport", Ok(format!("{}, for {}", ranks.transport(), machine.summary())))?;
     // A small and a large one, which take different algorithms.
     let counts = [1000, 1_000_000];
     for count in counts {
-        let wrong = team.measure(count)?.wrong_values;
+        let wrong = ranks.measure(count)?.wrong_values;
         ensure!(
             wrong == 0,
             "{wrong} values were wrong; try another {}, turn off the IOMMU and PCIe ACS, and \

@@ -13,14 +13,14 @@ pub const LINE_BYTES: u32 = LANES * VECTOR_BYTES;
 /// The lines that a warp holds and exchanges in one step. Also the most members of a channel.
 pub const SLOTS: u32 = 8;
 /// What travels beside a line.
-pub const LABEL_BYTES: u32 = 16;
-/// Where a mailbox's labels start, after both halves' lines.
-pub const LABELS_AT: u32 = 2 * SLOTS * LINE_BYTES;
+pub const LINE_HEADER_BYTES: u32 = 16;
+/// Where a mailbox's line headers start, after both halves' lines.
+pub const LINE_HEADERS_AT: u32 = 2 * SLOTS * LINE_BYTES;
 /// One warp's mailbox.
-pub const MAILBOX_BYTES: u32 = LABELS_AT + 2 * SLOTS * LABEL_BYTES;
-/// The words in which a warp keeps its tags between calls: one for each lane's lines, one for each
-/// place's label, and one for each lane's common lines.
-pub const TAG_WORDS: u32 = LANES + SLOTS + LANES;
+pub const MAILBOX_BYTES: u32 = LINE_HEADERS_AT + 2 * SLOTS * LINE_HEADER_BYTES;
+/// The words in which a warp keeps its phase bits between calls: one for each lane's lines, one for each
+/// mailbox slot's line header, and one for each lane's common lines.
+pub const PHASE_WORDS: u32 = LANES + SLOTS + LANES;
 /// The words that describe a call in a fault report.
 pub const HEADER_WORDS: u32 = 16;
 /// The most warps in a block: half of what a multiprocessor holds.
@@ -134,27 +134,27 @@ pub struct Status {
 
 /// Where one call's slots come from and go to.
 ///
-/// Slot `position * depth + i` holds the i-th line for or from the member at `position`.
+/// Slot `position * lines_per_rank + i` holds the i-th line for or from the member at `position`.
 #[derive(Clone, Copy, Debug, Default)]
 #[repr(C)]
 pub struct Route {
     /// For each slot, where warp 0 writes its line in the first half of the member's mailbox.
     pub line_out: [u64; SLOTS as usize],
-    /// The same for its label, less [`LABELS_AT`].
-    pub label_out: [u64; SLOTS as usize],
+    /// The same for its line header, less [`LINE_HEADERS_AT`].
+    pub line_header_out: [u64; SLOTS as usize],
     /// For each slot, where its member's warp 0 writes a common line in the first half of its own
     /// mailbox. Only if `writes_once`.
     pub common_in: [u64; SLOTS as usize],
     /// For each member index, where this member leaves its header after a fault.
-    pub complaint_out: [u64; SLOTS as usize],
-    /// For each slot, its place in this member's mailbox. A permutation.
-    pub place: [u32; SLOTS as usize],
+    pub fault_record_out: [u64; SLOTS as usize],
+    /// For each slot, its mailbox slot on this member. A permutation.
+    pub mailbox_slot: [u32; SLOTS as usize],
     /// This member's mailboxes, one for each warp.
     pub mailboxes: u64,
     /// The headers that others left after a fault, by member index.
-    pub complaints: u64,
-    /// Each warp's [`TAG_WORDS`].
-    pub tags: u64,
+    pub fault_records: u64,
+    /// Each warp's [`PHASE_WORDS`].
+    pub phases: u64,
     /// The [`Counters`].
     pub counters: u64,
     /// The [`Status`].
@@ -164,14 +164,14 @@ pub struct Route {
     /// The call's token, or 0.
     pub token: u64,
     /// A hash of `header`, with bit 0 of each word clear.
-    pub signature: [u32; 2],
+    pub header_hash: [u32; 2],
     /// The group's size.
     pub members: u32,
     /// This member's position in the group.
     pub position: u32,
     /// Slots for each member in this call: 1, 2 or 4.
-    pub depth: u32,
-    /// Shifting a place right by this gives its member's index.
+    pub lines_per_rank: u32,
+    /// Shifting a mailbox slot right by this gives its member's index.
     pub member_shift: u32,
     /// A bit for each member's first slot.
     pub first_slots: u32,
@@ -183,7 +183,7 @@ pub struct Route {
     pub writes_once: u32,
     /// Fills the slots after a fault.
     pub poison: u32,
-    /// How many polls of a step read lines whose labels are not there yet: less latency but more
+    /// How many polls of a step read lines whose line headers are not there yet: less latency but more
     /// traffic.
     pub eager_polls: u32,
     /// Whether an earlier kernel of this call has added it to [`Counters::calls`].
@@ -273,9 +273,9 @@ pub struct NormParams {
     /// The lines in a row, the last of which may be short.
     pub row_lines: u32,
     /// The lines that a warp takes in one pass over a row.
-    pub span_lines: u32,
+    pub tile_lines: u32,
     /// By row, modulo the members: how many members further on two-shot's last shares go.
-    pub turns: [u32; SLOTS as usize],
+    pub rotations: [u32; SLOTS as usize],
     /// Whether the weight is fp32 beside 16-bit data.
     pub wide_weight: u32,
     pub quant: QuantKind,

@@ -9,10 +9,10 @@ pub enum Alignment {
     None,
     /// Every piece or row of every tensor is contiguous, and starts and ends on 16 bytes.
     Vectors,
-    /// Also, the group has this size and is in ascending order, the grid's spans cover a row exactly
-    /// once, and the route has this depth, no last slots and no common lines.
+    /// Also, the group has this size and is in ascending order, the grid's tiles cover a row exactly
+    /// once, and the route has these lines per rank, no last slots and no common lines.
     #[allow(missing_docs)]
-    Spans { members: u32, depth: u32 },
+    Tiles { members: u32, lines_per_rank: u32 },
 }
 
 /// One kernel. Each takes the parameters that its description names.
@@ -48,8 +48,8 @@ pub fn variants() -> Vec<Variant> {
             all.push(Pieces { two_shot, alignment });
             all.extend([Element::Fp32, Element::Fp16, Element::Bf16].map(|it| norm(it, alignment)));
         }
-        for (members, depth) in GROUP_SHAPES {
-            let alignment = Alignment::Spans { members, depth };
+        for (members, lines_per_rank) in GROUP_SHAPES {
+            let alignment = Alignment::Tiles { members, lines_per_rank };
             all.extend([Element::Fp16, Element::Bf16].map(|it| norm(it, alignment)));
         }
     }
@@ -79,13 +79,14 @@ impl Variant {
             Self::EndGuard => simple("end_guard", "GuardParams"),
             Self::Pieces { two_shot, alignment } => {
                 let name = if two_shot { "two_shot" } else { "pieces" };
-                let (suffix, fit, _) = alignment.spelling();
-                (format!("{name}{suffix}"), "PiecesParams", format!("run_{name}<{fit}>(p)"))
+                let (suffix, alignment, _) = alignment.spelling();
+                (format!("{name}{suffix}"), "PiecesParams", format!("run_{name}<{alignment}>(p)"))
             }
             Self::Norm { element, two_shot, alignment } => {
-                let (shots, (suffix, fit, group)) =
+                let (shots, (suffix, alignment, group)) =
                     (if two_shot { "Two" } else { "One" }, alignment.spelling());
-                let body = format!("FusedNorm<{element:?}, {shots}Shot<{group}>, {fit}>(p).run()");
+                let body =
+                    format!("FusedNorm<{element:?}, {shots}Shot<{group}>, {alignment}>(p).run()");
                 (
                     format!("{shots}_shot_norm_{element:?}{suffix}").to_lowercase(),
                     "NormParams",
@@ -101,11 +102,11 @@ impl Alignment {
     /// The end of a symbol, and the C++ for the alignment and for the group.
     fn spelling(self) -> (String, &'static str, String) {
         match self {
-            Self::None => ("_unaligned".into(), "Fit::kAnywhere", "AnyTeam".into()),
-            Self::Vectors => (String::new(), "Fit::kOnVectors", "AnyTeam".into()),
-            Self::Spans { members, depth } => {
-                let group = format!("FixedTeam<{members}, {depth}>");
-                (format!("_{members}x{depth}"), "Fit::kOnSpans", group)
+            Self::None => ("_unaligned".into(), "Alignment::kNone", "AnyGroupShape".into()),
+            Self::Vectors => (String::new(), "Alignment::kVectors", "AnyGroupShape".into()),
+            Self::Tiles { members, lines_per_rank } => {
+                let group = format!("FixedGroupShape<{members}, {lines_per_rank}>");
+                (format!("_{members}x{lines_per_rank}"), "Alignment::kTiles", group)
             }
         }
     }

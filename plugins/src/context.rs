@@ -9,13 +9,13 @@ use std::sync::{Arc, Mutex, MutexGuard};
 
 use mdtrt_comm::{ChannelKey, Error, Result, Stream, World, lock};
 
-use crate::Layer;
+use crate::LayerSpec;
 
 /// The live plugins that serve a context, by an id that rises in order of creation.
-type Contexts = BTreeMap<u64, Context>;
+type Contexts = BTreeMap<u64, ExecutionContext>;
 
-struct Context {
-    layer: Arc<Layer>,
+struct ExecutionContext {
+    layer: Arc<LayerSpec>,
     world: World,
     /// What the host calls the context, if it says.
     handle: Option<NonZeroUsize>,
@@ -37,7 +37,7 @@ impl Registration {
     /// Also gives the context's world. That is `world`, unless the context has plugins already: those
     /// of another profile may come late, and on another thread.
     pub(crate) fn new(
-        layer: &Arc<Layer>,
+        layer: &Arc<LayerSpec>,
         world: &World,
         handle: Option<NonZeroUsize>,
     ) -> (Self, World) {
@@ -46,8 +46,10 @@ impl Registration {
         let known = handle.and_then(|_| contexts.values().rfind(|it| it.handle == handle));
         let (first_id, world) = known.map_or((id, world), |it| (it.first_id, &it.world));
         let (layer, world) = (layer.clone(), world.clone());
-        contexts
-            .insert(id, Context { layer, world: world.clone(), handle, first_id, number: None });
+        contexts.insert(
+            id,
+            ExecutionContext { layer, world: world.clone(), handle, first_id, number: None },
+        );
         (Self(id), world)
     }
 
@@ -67,7 +69,7 @@ impl Drop for Registration {
 pub fn connect(world: &World, rank: Option<u32>, stream: Stream) -> Result<()> {
     let mut meetings = Vec::new();
     let mut contexts = live();
-    let wanted = |context: &Context| context.world.is(world);
+    let wanted = |context: &ExecutionContext| context.world.is(world);
     let ids: Vec<_> = contexts.iter().filter(|(_, it)| wanted(it)).map(|(&id, _)| id).collect();
     for id in ids {
         let layer = contexts[&id].layer.clone();
@@ -90,7 +92,7 @@ pub fn connect(world: &World, rank: Option<u32>, stream: Stream) -> Result<()> {
         )));
     }
     // With one order on all ranks, overlapping groups cannot wait for each other in a circle.
-    meetings.sort_by_cached_key(|(key, _)| (key.members.clone(), key.channel, key.context));
+    meetings.sort_by_cached_key(|(key, _)| (key.members.clone(), key.channel, key.context_index));
     for (key, layer) in meetings {
         world.channel(&key, stream).map_err(|error| error.within(layer.title()))?;
     }
@@ -98,7 +100,7 @@ pub fn connect(world: &World, rank: Option<u32>, stream: Stream) -> Result<()> {
 }
 
 fn channel_key(contexts: &mut Contexts, id: u64) -> Result<ChannelKey> {
-    let Context { layer, world, number, .. } = &contexts[&id];
+    let ExecutionContext { layer, world, number, .. } = &contexts[&id];
     let (world_size, group) = (layer.world_size(), layer.group());
     let rank = world.rank(world_size, layer.rank())?;
     if group.position(rank).is_none() {
@@ -107,17 +109,17 @@ fn channel_key(contexts: &mut Contexts, id: u64) -> Result<ChannelKey> {
             group.ranks()
         )));
     }
-    let context = number.unwrap_or_else(|| free_number(contexts, id));
+    let context_index = number.unwrap_or_else(|| free_number(contexts, id));
     let members = group.members().into();
-    let key = ChannelKey { world_size, rank, members, channel: layer.channel(), context };
-    contexts.entry(id).and_modify(|it| it.number = Some(context));
+    let key = ChannelKey { world_size, rank, members, channel: layer.channel(), context_index };
+    contexts.entry(id).and_modify(|it| it.number = Some(context_index));
     Ok(key)
 }
 
 /// The contexts of a layer and world that have no number yet are due the free numbers in order of
 /// creation. So it does not matter which runs first, and a recreated context gets the old number.
 fn free_number(contexts: &Contexts, id: u64) -> u32 {
-    let Context { layer, world, first_id, .. } = &contexts[&id];
+    let ExecutionContext { layer, world, first_id, .. } = &contexts[&id];
     let twins = contexts.values().filter(|it| it.layer.is_twin_of(layer) && it.world.is(world));
     let numbered: BTreeMap<_, _> =
         twins.clone().filter_map(|it| Some((it.first_id, it.number?))).collect();

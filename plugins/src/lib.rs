@@ -1,6 +1,6 @@
 //! The plugins, with no TensorRT in them: the shim and the C API both drive [`Plugin`].
 //!
-//! An [`Operation`] and its fields make a [`Layer`], which is what an engine saves. A [`Plugin`] is
+//! An [`Operation`] and its fields make a [`LayerSpec`], which is what an engine saves. A [`Plugin`] is
 //! one of the objects that stand for a layer in a builder, an engine or an execution context.
 
 #![forbid(unsafe_code)]
@@ -8,7 +8,7 @@
 mod context;
 mod field;
 mod fields;
-mod layer;
+mod layer_spec;
 pub mod legacy;
 mod operations;
 mod plugin;
@@ -21,7 +21,7 @@ mod tensor;
 
 pub use context::connect;
 pub use field::{FieldSpec, Value};
-pub use layer::Layer;
+pub use layer_spec::LayerSpec;
 pub use operations::{Operation, operation, operations};
 pub use plugin::{Phase, Plugin};
 pub use raw::{CHAR, FLOAT32, INT32, RawField, field_width};

@@ -9,7 +9,7 @@ use mdtrt_comm::{Stream, World};
 
 use crate::context::Registration;
 use crate::signature::{MAX_TENSORS, PerTensor, wrong_count};
-use crate::{DimRule, Layer, Operation, RawField, Tensor, TensorDesc};
+use crate::{DimRule, LayerSpec, Operation, RawField, Tensor, TensorDesc};
 
 /// Who made a plugin. Its clones and contexts keep its phase.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -22,7 +22,7 @@ pub enum Phase {
 
 /// One object of a layer. Its errors name the layer.
 pub struct Plugin {
-    layer: Arc<Layer>,
+    layer: Arc<LayerSpec>,
     phase: Phase,
     world: World,
     registration: Option<Registration>,
@@ -47,11 +47,11 @@ impl Plugin {
         fields: &[RawField],
         phase: Phase,
     ) -> Result<Self> {
-        let layer = Arc::new(Layer::new(op, layer_name, fields)?);
+        let layer = Arc::new(LayerSpec::new(op, layer_name, fields)?);
         Ok(Self::new(layer, phase, World::current()))
     }
 
-    fn new(layer: Arc<Layer>, phase: Phase, world: World) -> Self {
+    fn new(layer: Arc<LayerSpec>, phase: Phase, world: World) -> Self {
         Self {
             layer,
             phase,
@@ -86,7 +86,7 @@ impl Plugin {
     }
 
     /// The operation with its fields.
-    pub fn layer(&self) -> &Layer {
+    pub fn layer(&self) -> &LayerSpec {
         &self.layer
     }
 

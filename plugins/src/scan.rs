@@ -5,7 +5,7 @@ use std::io::{self, Read};
 use mdtrt_comm::Error;
 use memchr::memmem::Finder;
 
-use crate::{Layer, state};
+use crate::{LayerSpec, state};
 
 const READ_BYTES: usize = 1 << 20;
 const MAX_FAULTS: usize = 16;
@@ -14,7 +14,7 @@ const MAX_FAULTS: usize = 16;
 #[derive(Debug, Default)]
 pub struct Scan {
     /// The distinct layers, ordered by name.
-    pub layers: Vec<Layer>,
+    pub layers: Vec<LayerSpec>,
     /// The first few states that could not be read, each with its offset in the message.
     pub faults: Vec<Error>,
 }
@@ -43,8 +43,8 @@ pub fn scan(mut file: impl Read) -> io::Result<Scan> {
 impl Scan {
     /// Notes the state that `bytes` start with, and gives its length if it is sound.
     fn read(&mut self, bytes: &[u8], offset: usize) -> Option<usize> {
-        let read =
-            state::length(bytes).and_then(|length| Ok((Layer::restore(&bytes[..length])?, length)));
+        let read = state::length(bytes)
+            .and_then(|length| Ok((LayerSpec::restore(&bytes[..length])?, length)));
         match read {
             Ok((layer, length)) => {
                 let key = (layer.name(), layer.state());

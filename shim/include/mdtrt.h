@@ -49,11 +49,11 @@ const char* mdtrt_version(void);
 
 /* Every operation, as a static JSON list of objects with these keys:
  *   name
- *   fields   each with name, type ("int", "float", "str" or "ints"), required, and default, which is
- *            null if there is none or it follows from other fields or the layer's name
- *   inputs   in order, each with name, optional, and flag: null, or the field that says it is given
- *   outputs  their names, in order
- * The tensors are all that the operation may have, without `after` and the token. */
+ *   fields   each with name, type ("int", "float", "str" or "ints"), required, and default, which
+ * is null if there is none or it follows from other fields or the layer's name inputs   in order,
+ * each with name, optional, and flag: null, or the field that says it is given outputs  their
+ * names, in order The tensors are all that the operation may have, without `after` and the token.
+ */
 const char* mdtrt_schema(void);
 
 /* Registers the plugins with every TensorRT in the process. Loading the library already does so;

@@ -10,7 +10,7 @@ use std::sync::atomic::Ordering;
 
 use mdtrt_comm::{ErrorKind, Result};
 
-use crate::layer::CONTINUES_AFTER_ERRORS;
+use crate::trt_plugin::CONTINUES_AFTER_ERRORS;
 use crate::{guard, raw, tensorrt};
 
 type Status = i32;

@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 
-use mdtrt_plugins::Layer;
+use mdtrt_plugins::LayerSpec;
 
 use super::Engine;
 
@@ -19,7 +19,7 @@ pub(super) fn problems(engines: &[Engine]) -> Vec<String> {
 }
 
 fn saved_ranks(engine: &Engine) -> BTreeSet<u32> {
-    engine.layers.iter().filter_map(Layer::rank).collect()
+    engine.layers.iter().filter_map(LayerSpec::rank).collect()
 }
 
 fn mixed_ranks(engine: &Engine) -> Option<String> {
@@ -72,13 +72,13 @@ fn by_rank(engines: &[Engine], world_size: u32) -> Result<Vec<&Engine>, String> 
 }
 
 /// What all members' layers must share. Names may differ, if the tags are equal.
-fn identity(layer: &Layer) -> String {
+fn identity(layer: &LayerSpec) -> String {
     format!("{} {:?}", layer.operation().name(), layer.shared_fields().collect::<Vec<_>>())
 }
 
 fn mismatches(ranks: &[&Engine]) -> Vec<String> {
     // For each distinct collective, the layers that each rank has of it.
-    let mut holders: BTreeMap<String, HashMap<usize, Vec<&Layer>>> = BTreeMap::new();
+    let mut holders: BTreeMap<String, HashMap<usize, Vec<&LayerSpec>>> = BTreeMap::new();
     for (rank, engine) in ranks.iter().enumerate() {
         for layer in &engine.layers {
             holders.entry(identity(layer)).or_default().entry(rank).or_default().push(layer);
@@ -100,7 +100,7 @@ fn mismatches(ranks: &[&Engine]) -> Vec<String> {
         }
         for member in group.members().iter().map(|&member| member as usize) {
             let theirs = held.get(&member).map_or(&[][..], Vec::as_slice);
-            let unmatched = |layer: &&&Layer| theirs.iter().all(|it| it.name() != layer.name());
+            let unmatched = |layer: &&&LayerSpec| theirs.iter().all(|it| it.name() != layer.name());
             let Some(layer) = layers.iter().find(unmatched).filter(|_| theirs.len() < layers.len())
             else {
                 continue;
@@ -129,7 +129,7 @@ fn mismatches(ranks: &[&Engine]) -> Vec<String> {
 }
 
 /// What `layer` has that `other` does not.
-fn difference(layer: &Layer, other: &Layer) -> String {
+fn difference(layer: &LayerSpec, other: &LayerSpec) -> String {
     if layer.operation().name() != other.operation().name() {
         return format!("operation {}", layer.operation().name());
     }

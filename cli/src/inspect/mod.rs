@@ -8,7 +8,7 @@ use std::process::ExitCode;
 
 use anyhow::Result;
 use clap::Args;
-use mdtrt_plugins::{Layer, Value, scan};
+use mdtrt_plugins::{LayerSpec, Value, scan};
 use serde_json::json;
 
 use crate::{print, report};
@@ -26,7 +26,7 @@ pub struct Inspect {
 
 struct Engine {
     path: String,
-    layers: Vec<Layer>,
+    layers: Vec<LayerSpec>,
 }
 
 impl Inspect {
@@ -85,7 +85,7 @@ fn as_json(engines: &[Engine], problems: &[String]) -> String {
     json!({"engines": engines.collect::<Vec<_>>(), "problems": problems}).to_string()
 }
 
-fn collective(layer: &Layer) -> serde_json::Value {
+fn collective(layer: &LayerSpec) -> serde_json::Value {
     let mut object = json!({"layer": layer.name(), "operation": layer.operation().name()});
     for (name, value) in layer.fields() {
         object[name] = match value {

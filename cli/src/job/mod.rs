@@ -1,12 +1,12 @@
 //! Runs the ranks, and leaves no process behind.
 //!
-//! A killed process cannot clean up, so there are two. The *front* is the one that the user started.
+//! A killed process cannot clean up, so there are two. The parent is the one that the user started.
 //! Its child, the *supervisor*, starts the ranks. Both adopt orphans, and when either dies the other
-//! kills the job. The supervisor has a session of its own, so a signal to the front's process group
+//! kills the job. The supervisor has a session of its own, so a signal to the parent's process group
 //! cannot take both, and Ctrl-C reaches the ranks exactly once.
 
-mod family;
 mod output;
+mod process_tree;
 mod supervisor;
 
 use std::process::{Command, ExitCode};
@@ -26,7 +26,7 @@ pub fn run<T>(
     prepare: impl FnOnce() -> Result<T>,
 ) -> Result<ExitCode> {
     let signals = block_signals()?;
-    let (front, inherited) = (getpid(), family::children());
+    let (parent, inherited) = (getpid(), process_tree::children());
     prctl::set_child_subreaper(true)?;
     // SAFETY: the process has one thread, so the child may do anything.
     match unsafe { fork() }.context("cannot start the job's supervisor")? {
@@ -37,7 +37,7 @@ pub fn run<T>(
             // This only wakes the supervisor, which then sees that its parent has changed.
             prctl::set_pdeathsig(Signal::SIGCHLD)?;
             let _prepared = prepare()?;
-            Ok(supervisor::supervise(ranks, raw_output, signals, front))
+            Ok(supervisor::supervise(ranks, raw_output, signals, parent))
         }
     }
 }
@@ -60,14 +60,14 @@ fn block_signals() -> Result<SigSet> {
     Ok(signals)
 }
 
-/// The front's work: hands signals to the supervisor, and its status to the user.
+/// The parent's work: hands signals to the supervisor, and its status to the user.
 fn relay(signals: SigSet, supervisor: Pid, inherited: &[Pid]) -> Result<ExitCode> {
     loop {
         match signals.wait()? {
             Signal::SIGCHLD => match waitpid(supervisor, Some(WaitPidFlag::WNOHANG))? {
                 WaitStatus::Exited(_, status) => return Ok(ExitCode::from(status as u8)),
                 WaitStatus::Signaled(_, signal, _) => {
-                    family::kill_all(inherited);
+                    process_tree::kill_all(inherited);
                     bail!("the job's supervisor was killed by {signal}, so the ranks were stopped");
                 }
                 _ => {}

@@ -14,7 +14,7 @@ use nix::sys::prctl;
 use nix::sys::signal::{SigSet, Signal};
 use nix::unistd::{Pid, getpid, getppid};
 
-use super::{family, output};
+use super::{output, process_tree};
 use crate::report;
 
 /// From the first failure, or the last rank's end, to SIGTERM. Others may have errors to print.
@@ -47,19 +47,19 @@ struct Job {
     stage: Stage,
     failure: Option<Failure>,
     events: Receiver<Event>,
-    front: Pid,
+    parent: Pid,
 }
 
-/// Runs the job. `signals` must be blocked, and `front` is this process's parent.
+/// Runs the job. `signals` must be blocked, and `parent` is this process's parent.
 pub fn supervise(
     ranks: Vec<(u32, Command)>,
     raw_output: bool,
     signals: SigSet,
-    front: Pid,
+    parent: Pid,
 ) -> ExitCode {
     let (sender, events) = mpsc::channel();
     let (running, stage) = (HashMap::new(), Stage::Running);
-    let mut job = Job { running, open_outputs: 0, stage, failure: None, events, front };
+    let mut job = Job { running, open_outputs: 0, stage, failure: None, events, parent };
     for (rank, mut command) in ranks {
         if let Err(error) = job.start(rank, &mut command, raw_output, &sender) {
             job.fail(Failure::to_start(rank, &command, &error));
@@ -70,7 +70,7 @@ pub fn supervise(
         while signals.wait().is_ok_and(|signal| sender.send(Event::Signal(signal)).is_ok()) {}
     });
     job.wait();
-    family::kill_all(&[]);
+    process_tree::kill_all(&[]);
     job.drain_output();
     // Last, where the ranks' own output cannot bury it.
     job.failure.map_or(ExitCode::SUCCESS, |failure| {
@@ -119,7 +119,7 @@ impl Job {
 
     /// Returns when no child is left, or when those that are left are to be killed.
     fn wait(&mut self) {
-        while self.reap() && getppid() == self.front {
+        while self.reap() && getppid() == self.parent {
             let event = match self.stage {
                 Stage::Running => self.events.recv().ok(),
                 Stage::Finishing { until } | Stage::Signalled { until } => {
@@ -131,8 +131,12 @@ impl Job {
                 (Some(Event::OutputClosed(result)), _) => self.close_output(result),
                 (Some(Event::Signal(Signal::SIGCHLD)), _) => {}
                 // The kernel drops SIGTSTP for process groups that no shell controls.
-                (Some(Event::Signal(Signal::SIGTSTP)), _) => family::signal_all(Signal::SIGSTOP),
-                (Some(Event::Signal(Signal::SIGCONT)), _) => family::signal_all(Signal::SIGCONT),
+                (Some(Event::Signal(Signal::SIGTSTP)), _) => {
+                    process_tree::signal_all(Signal::SIGSTOP)
+                }
+                (Some(Event::Signal(Signal::SIGCONT)), _) => {
+                    process_tree::signal_all(Signal::SIGCONT)
+                }
                 (None | Some(Event::Signal(Signal::SIGINT)), Stage::Signalled { .. }) => return,
                 (Some(Event::Signal(_)), Stage::Signalled { .. }) => {}
                 (Some(Event::Signal(signal)), _) => {
@@ -182,13 +186,13 @@ impl Job {
     }
 
     fn signal(&mut self, signal: Signal) {
-        family::signal_all(signal);
+        process_tree::signal_all(signal);
         self.stage = Stage::Signalled { until: Instant::now() + TIME_TO_CLEAN_UP };
     }
 
     /// Waits for the last lines, which a slow reader may hold up until the user loses patience.
     fn drain_output(&mut self) {
-        while self.open_outputs > 0 && getppid() == self.front {
+        while self.open_outputs > 0 && getppid() == self.parent {
             match self.events.recv() {
                 Ok(Event::OutputClosed(result)) => self.close_output(result),
                 Ok(Event::Signal(Signal::SIGCHLD | Signal::SIGCONT | Signal::SIGTSTP)) => {}
@@ -204,7 +208,7 @@ impl Job {
 /// Makes `command` die with `supervisor`, or not start if that has died already.
 fn tie_to(supervisor: Pid, command: &mut Command) -> &mut Command {
     let prepare = move || {
-        // The last resort, for when the front and the supervisor are killed together.
+        // The last resort, for when the parent and the supervisor are killed together.
         prctl::set_pdeathsig(Signal::SIGKILL)?;
         SigSet::empty().thread_set_mask()?;
         if getppid() == supervisor { Ok(()) } else { Err(Errno::ESRCH.into()) }

@@ -18,7 +18,7 @@ use mdtrt_plugins::{Plugin, Tensor, TensorDesc};
 pub use workload::{Kind, MOST_RANKS, Workload};
 
 /// No rank here is ever busy elsewhere, so a long wait is a fault.
-const PATIENCE: Duration = Duration::from_secs(60);
+const LONGEST_TIMEOUT: Duration = Duration::from_secs(60);
 
 /// Call this first, before any thread starts. Messages up to `level` go to standard error.
 pub fn prepare(level: LevelFilter) -> Result<Settings> {
@@ -31,7 +31,7 @@ pub fn prepare(level: LevelFilter) -> Result<Settings> {
     log::set_max_level(settings::log_level()?.unwrap_or(level));
     let settings = Settings::from_env()?;
     let [timeout, connect_timeout] =
-        [settings.timeout, settings.connect_timeout].map(|limit| limit.min(PATIENCE));
+        [settings.timeout, settings.connect_timeout].map(|limit| limit.min(LONGEST_TIMEOUT));
     Ok(Settings { timeout, connect_timeout, ..settings })
 }
 
@@ -95,7 +95,7 @@ impl Machine {
 }
 
 /// Ranks that have met.
-pub struct Team<'a> {
+pub struct Ranks<'a> {
     ranks: Vec<Rank<'a>>,
     workload: Workload,
     world: World,
@@ -109,7 +109,7 @@ struct Rank<'a> {
 }
 
 /// One rank's tensors for one size.
-struct Trial {
+struct Measured {
     graph: Option<Graph>,
     inputs: Vec<(TensorDesc, Memory)>,
     outputs: Vec<(TensorDesc, Memory)>,
@@ -125,7 +125,7 @@ pub struct Measurement {
     pub wrong_values: usize,
 }
 
-impl<'a> Team<'a> {
+impl<'a> Ranks<'a> {
     pub fn meet(machine: &'a Machine, workload: Workload, settings: Settings) -> Result<Self> {
         let memory = if machine.gpus == 0 { MemoryKind::Host } else { MemoryKind::Gpu };
         let config = WorldConfig { memory, ranks: RankSource::Engine, ..WorldConfig::default() };
@@ -136,7 +136,7 @@ impl<'a> Team<'a> {
             World::set_current(None);
             let (world_size, rank) = (machine.ranks() as u32, number as u32);
             let members = (0..world_size).collect();
-            let key = ChannelKey { world_size, rank, members, channel: 0, context: 0 };
+            let key = ChannelKey { world_size, rank, members, channel: 0, context_index: 0 };
             let plugin = plugin?;
             Ok(Rank { number, device, plugin, channel: world.channel(&key, device.stream())? })
         })?;
@@ -155,19 +155,19 @@ impl<'a> Team<'a> {
             MemoryKind::Gpu => ((256 << 20) / size).clamp(1, 50),
             MemoryKind::Host => 1,
         };
-        let mut trials = in_parallel(&mut self.ranks, |rank| {
-            let mut trial = rank.allocate(workload, piece)?;
-            let Trial { graph, inputs, outputs } = &mut trial;
+        let mut runs = in_parallel(&mut self.ranks, |rank| {
+            let mut run = rank.allocate(workload, piece)?;
+            let Measured { graph, inputs, outputs } = &mut run;
             *graph = rank.device.capture(|| rank.enqueue(inputs, outputs, calls))?;
-            Ok(trial)
+            Ok(run)
         })?;
-        let times = in_parallel(self.ranks.iter_mut().zip(&mut trials), |(rank, trial)| {
-            let Trial { graph, inputs, outputs } = trial;
+        let times = in_parallel(self.ranks.iter_mut().zip(&mut runs), |(rank, run)| {
+            let Measured { graph, inputs, outputs } = run;
             rank.device.time(graph.as_ref(), || rank.enqueue(inputs, outputs, calls))
         })?;
         self.world.check()?;
-        let wrong = in_parallel(self.ranks.iter_mut().zip(trials), |(rank, trial)| {
-            let outputs = trial.outputs.into_iter().map(|(_, memory)| memory.download());
+        let wrong = in_parallel(self.ranks.iter_mut().zip(runs), |(rank, run)| {
+            let outputs = run.outputs.into_iter().map(|(_, memory)| memory.download());
             Ok(workload.wrong_values(rank.number, piece, &outputs.collect::<Result<Vec<_>>>()?))
         })?;
         Ok(Measurement {
@@ -186,13 +186,13 @@ impl Rank<'_> {
     }
 
     /// Outputs start as NaN, so that a value which is never written counts as wrong.
-    fn allocate(&self, workload: Workload, piece: usize) -> Result<Trial> {
+    fn allocate(&self, workload: Workload, piece: usize) -> Result<Measured> {
         let upload = |(desc, data)| Ok((desc, self.device.upload(data)?));
         let inputs = workload.inputs(self.number, piece)?;
         let descs: Vec<_> = inputs.iter().map(|(desc, _)| *desc).collect();
         let outputs = self.plugin.describe_outputs(&descs)?.into_iter();
         let outputs = outputs.map(|desc| upload((desc, vec![0xff; desc.bytes()?])));
-        Ok(Trial {
+        Ok(Measured {
             graph: None,
             outputs: outputs.collect::<Result<_>>()?,
             inputs: inputs.into_iter().map(upload).collect::<Result<_>>()?,

@@ -44,32 +44,32 @@ pub struct Workload {
     pub has_norm: bool,
     /// A float.
     pub dtype: DataType,
-    /// The length of the norm's rows, and of the product's.
+    /// The length of the norm's rows, and of the GEMM's.
     pub hidden: usize,
-    /// K, if the input is a product.
-    pub depth: Option<usize>,
+    /// K, if the input is a GEMM.
+    pub k: Option<usize>,
     pub ranks: usize,
 }
 
 impl Workload {
     pub fn has_rows(&self) -> bool {
-        self.has_norm || self.depth.is_some()
+        self.has_norm || self.k.is_some()
     }
 
     pub fn name(&self) -> &'static str {
-        let Self { collective, has_norm, depth, .. } = *self;
-        let kind = Kind { collective, has_gemm: depth.is_some(), has_norm };
+        let Self { collective, has_norm, k, .. } = *self;
+        let kind = Kind { collective, has_gemm: k.is_some(), has_norm };
         plugins().find(|it| it.1 == kind).expect("every workload has a plugin").0
     }
 
-    fn pieces(&self, is_whole: bool) -> usize {
-        if is_whole { self.ranks } else { 1 }
+    fn pieces(&self, is_full: bool) -> usize {
+        if is_full { self.ranks } else { 1 }
     }
 
     /// The bytes of the larger tensor when a piece has this many elements.
     pub fn size(&self, piece: usize) -> usize {
-        let has_whole = self.collective.splits_input() || self.collective.joins_output();
-        self.dtype.bytes(piece * self.pieces(has_whole))
+        let has_full = self.collective.splits_input() || self.collective.joins_output();
+        self.dtype.bytes(piece * self.pieces(has_full))
     }
 
     /// The elements of a piece for sizes from `least` to `most` bytes, doubling. Each is rounded
@@ -124,12 +124,12 @@ impl Workload {
             return Ok(vec![tensor(rank, &[piece * self.pieces(self.collective.splits_input())])?]);
         }
         let (rows, hidden) = (piece / self.hidden, self.hidden);
-        let mut inputs = vec![tensor(rank, &[rows, self.depth.unwrap_or(hidden)])?];
-        if let Some(depth) = self.depth {
+        let mut inputs = vec![tensor(rank, &[rows, self.k.unwrap_or(hidden)])?];
+        if let Some(k) = self.k {
             // Row h of w picks column h % K of a, which keeps the sums exact.
-            let ((desc, mut w), one) = (repeated(&[0], &[hidden, depth])?, self.encode(1.0));
+            let ((desc, mut w), one) = (repeated(&[0], &[hidden, k])?, self.encode(1.0));
             for h in 0..hidden {
-                w[(h * depth + h % depth) * one.len()..][..one.len()].copy_from_slice(&one);
+                w[(h * k + h % k) * one.len()..][..one.len()].copy_from_slice(&one);
             }
             inputs.push((desc, w));
         }
@@ -163,7 +163,7 @@ impl Workload {
         let Self { ranks, hidden, .. } = *self;
         let [sums, residuals, weights] =
             [0..ranks, ranks..ranks + 1, ranks + 1..ranks + 2].map(sum);
-        let (depth, row_bytes) = (self.depth.unwrap_or(hidden), self.dtype.bytes(hidden));
+        let (k, row_bytes) = (self.k.unwrap_or(hidden), self.dtype.bytes(hidden));
         let tolerance = match self.dtype {
             DataType::Bf16 => bf16::EPSILON.into(),
             DataType::Fp16 => f16::EPSILON.into(),
@@ -171,7 +171,7 @@ impl Workload {
         };
         let wrong = |row: usize| {
             let data = |output: usize| &outputs[output][row * row_bytes..][..row_bytes];
-            let columns: Vec<_> = repeating(&sums, row * depth).take(depth).collect();
+            let columns: Vec<_> = repeating(&sums, row * k).take(k).collect();
             let totals = columns.iter().copied().cycle().take(hidden);
             if !self.has_norm {
                 return self.count_unlike(data(0), totals, 0.0);
@@ -236,7 +236,7 @@ mod tests {
             has_norm,
             dtype: DataType::Bf16,
             hidden: 8,
-            depth: None,
+            k: None,
             ranks: 2,
         };
         let gather = of(Collective::AllGather, false);

@@ -11,7 +11,7 @@ use log::LevelFilter;
 use mdtrt_comm::diagnostics::{self, Link};
 use mdtrt_comm::{Collective, DataType, Settings, TransportChoice, settings};
 
-use crate::measure::{self, Machine, Team, Workload, options};
+use crate::measure::{self, Machine, Ranks, Workload, options};
 use crate::print;
 
 /// The values of `MDTRT_PCIE_WARPS` to try.
@@ -42,7 +42,7 @@ impl Tune {
             has_norm: true,
             dtype,
             hidden: self.hidden,
-            depth: None,
+            k: None,
             ranks: machine.ranks(),
         };
         let pieces = workload.doubling(workload.size(self.hidden), self.max_bytes)?;
@@ -125,9 +125,9 @@ impl Timer<'_> {
         pcie_warps: Option<u32>,
     ) -> Result<Vec<f64>> {
         let settings = Settings { transport, oneshot_bytes, pcie_warps, ..self.base.clone() };
-        let mut team = Team::meet(self.machine, self.workload, settings)?;
+        let mut ranks = Ranks::meet(self.machine, self.workload, settings)?;
         let seconds = |&piece| {
-            let measured = team.measure(piece)?;
+            let measured = ranks.measure(piece)?;
             ensure!(measured.wrong_values == 0, "it gave wrong values; run `mdtrt doctor`");
             Ok(measured.seconds)
         };

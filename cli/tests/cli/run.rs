@@ -153,7 +153,7 @@ fn ranks_meet() {
         let world =
             World::new(WorldConfig { memory: MemoryKind::Host, ..Default::default() }).unwrap();
         let (rank, members) = (world.rank(4, None).unwrap(), vec![0, 1, 2, 3]);
-        let key = ChannelKey { world_size: 4, rank, members, channel: 0, context: 0 };
+        let key = ChannelKey { world_size: 4, rank, members, channel: 0, context_index: 0 };
         world.channel(&key, Stream::DEFAULT).unwrap();
         return println!("met");
     }

@@ -51,11 +51,12 @@ impl Launch {
     fn of_norm(params: NormParams, layout: &CallLayout, plan: &Plan) -> Self {
         let (element, two_shot) = (element(layout.desc.dtype), plan.two_shot);
         let variant = |alignment| Variant::Norm { element, two_shot, alignment };
-        let Route { members, depth, writes_once, last_slots, .. } = params.route;
+        let Route { members, lines_per_rank, writes_once, last_slots, .. } = params.route;
         let warps = plan.grid.blocks * plan.grid.block_warps;
-        let is_covered = params.row_bytes == (warps * plan.span_lines * LINE_BYTES).into();
+        let is_covered = params.row_bytes == (warps * plan.tile_lines * LINE_BYTES).into();
         let is_usual = layout.group.is_ascending() && writes_once | last_slots == 0;
-        let tuned = (is_covered && is_usual).then_some(Alignment::Spans { members, depth });
+        let tuned =
+            (is_covered && is_usual).then_some(Alignment::Tiles { members, lines_per_rank });
         let best = tuned.and_then(|it| Kernel::find(variant(it))).unwrap_or_else(|| {
             let is_aligned = is_aligned(params.row_bytes);
             Kernel::of(variant(if is_aligned { Alignment::Vectors } else { Alignment::None }))
@@ -138,9 +139,10 @@ pub(super) fn region(layout: &CallLayout, is_full: bool) -> Region {
 /// All but the addresses.
 fn pieces_params(layout: &CallLayout, route: Route) -> PiecesParams {
     let collective = layout.desc.collective;
-    let slots_at = |position: u32| ((1 << route.depth) - 1) << (position * route.depth);
+    let slots_at =
+        |position: u32| ((1 << route.lines_per_rank) - 1) << (position * route.lines_per_rank);
     let slots_of = |rank| slots_at(layout.group.position(rank).expect("a checked root") as u32);
-    let (own, all) = (slots_at(route.position), (1 << (route.members * route.depth)) - 1);
+    let (own, all) = (slots_at(route.position), (1 << (route.members * route.lines_per_rank)) - 1);
     let senders = collective.sole_sender().map_or(all, slots_of);
     let receivers = collective.sole_receiver().map_or(all, slots_of);
     PiecesParams {
@@ -166,8 +168,8 @@ fn norm_params(layout: &CallLayout, norm: &Norm, plan: &Plan, route: Route) -> R
         rows: layout.outer as u64,
         row_bytes,
         row_lines: row_lines as u32,
-        span_lines: plan.span_lines,
-        turns: plan.turns(row_bytes),
+        tile_lines: plan.tile_lines,
+        rotations: plan.rotations(row_bytes),
         wide_weight: (layout.desc.dtype_of(Operand::Weight) != layout.desc.dtype).into(),
         quant: norm.quant,
         inverse_hidden: (1.0 / layout.inner as f64) as f32,

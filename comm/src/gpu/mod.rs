@@ -3,8 +3,8 @@
 mod cuda;
 mod find;
 mod gemm;
+mod keep_alive;
 mod launch;
-mod lease;
 mod local;
 mod nccl;
 mod nvml;
@@ -18,7 +18,7 @@ use log::Level;
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
-use cuda::{Context, Module, Uuid};
+use cuda::{CudaContext, Module, Uuid};
 pub(crate) use cuda::{fill, survey};
 pub(crate) use nccl::Nccl;
 
@@ -40,7 +40,7 @@ struct Gpu {
 
 /// Fails at once if `stream` cannot run our kernels, so that no one waits for peers in vain.
 pub(crate) fn probe(stream: Stream) -> Result<()> {
-    Module::of(Context::of(stream)?).map(drop)
+    Module::of(CudaContext::of(stream)?).map(drop)
 }
 
 /// Sets up the transport that all members can use.
@@ -51,9 +51,9 @@ pub(crate) fn connect(
     settings: &Settings,
     stream: Stream,
 ) -> Result<Box<dyn Transport>> {
-    lease::sweep();
-    let module = Module::of(Context::of(stream)?)?;
-    module.context().aside(|| {
+    keep_alive::collect();
+    let module = Module::of(CudaContext::of(stream)?)?;
+    module.context().with_relaxed_capture(|| {
         let gpus = agree(&mut mesh, describe(&module, settings))??;
         let members = mesh.members().to_vec();
         let (rank, mine) = (mesh.rank(), gpus[mesh.index()].uuid);
@@ -68,8 +68,8 @@ pub(crate) fn connect(
         let reason = match settings.transport {
             TransportChoice::Nccl => Error::environment(format!("{} is nccl", settings::TRANSPORT)),
             _ => match peer::choose(&mut mesh, key, &module, &gpus, settings)? {
-                Ok(links) => {
-                    let transport = peer::PeerTransport::new(links, mesh, health)?;
+                Ok(buffers) => {
+                    let transport = peer::PeerTransport::new(buffers, mesh, health)?;
                     return Ok(Box::new(transport) as Box<dyn Transport>);
                 }
                 Err(reason) => reason,

@@ -51,8 +51,8 @@ impl Fabric {
         }
     }
 
-    /// What a GPU can send in the time that one more crossing takes. docs/performance.md derives it.
-    fn bytes_per_crossing(self) -> u64 {
+    /// What a GPU can send in the time that one more hop takes. docs/performance.md derives it.
+    fn bytes_per_hop(self) -> u64 {
         let (microseconds, bytes_per_microsecond) = match self {
             Self::NvLink => (2, 360_000),
             Self::Pcie | Self::Host => (3, 25_000),
@@ -76,36 +76,38 @@ pub(super) struct Planner {
 pub(super) struct Plan {
     pub two_shot: bool,
     /// The lines for each member in a step.
-    pub depth: u32,
+    pub lines_per_rank: u32,
     /// The lines that a warp takes at a time.
-    pub span_lines: u32,
+    pub tile_lines: u32,
     pub grid: Grid,
-    /// The spans that the busiest warp takes in turn.
+    /// The tiles that the busiest warp takes in turn.
     pub rounds: u64,
 }
 
 impl Plan {
-    /// [`NormParams::turns`](mdtrt_kernels::NormParams::turns). A row's short last span has shares
+    /// [`NormParams::rotations`](mdtrt_kernels::NormParams::rotations). A row's short last tile has shares
     /// for only some members, so each row carries on round the group where the one before ended.
-    pub fn turns(&self, row_bytes: u64) -> [u32; SLOTS as usize] {
-        let mut turns = [0; SLOTS as usize];
-        let rest = (row_bytes % u64::from(self.span_lines * LINE_BYTES)) as u32;
+    pub fn rotations(&self, row_bytes: u64) -> [u32; SLOTS as usize] {
+        let mut rotations = [0; SLOTS as usize];
+        let rest = (row_bytes % u64::from(self.tile_lines * LINE_BYTES)) as u32;
         if self.two_shot && rest > 0 {
-            let (members, shares) =
-                (self.span_lines / self.depth, rest.div_ceil(self.depth * LINE_BYTES));
+            let (members, shares) = (
+                self.tile_lines / self.lines_per_rank,
+                rest.div_ceil(self.lines_per_rank * LINE_BYTES),
+            );
             for row in 1..members as usize {
-                let next = (turns[row - 1] + shares) % members;
-                // Each turn once, since the last share may be smaller than the others.
-                turns[row] = next + u32::from(turns[..row].contains(&next));
+                let next = (rotations[row - 1] + shares) % members;
+                // Each rotation once, since the last share may be smaller than the others.
+                rotations[row] = next + u32::from(rotations[..row].contains(&next));
             }
         }
-        turns
+        rotations
     }
 }
 
 impl Planner {
     /// The most lines for each member in a step.
-    pub fn max_depth(&self) -> u32 {
+    pub fn max_lines_per_rank(&self) -> u32 {
         SLOTS / self.members.next_power_of_two().max(2)
     }
 
@@ -124,7 +126,7 @@ impl Planner {
     /// [`Route::eager_polls`](mdtrt_kernels::Route::eager_polls).
     pub fn eager_polls(&self, plan: &Plan) -> u32 {
         let warps = plan.grid.blocks * plan.grid.height * plan.grid.block_warps;
-        let step_bytes = warps * plan.depth * (self.members - 1) * LINE_BYTES;
+        let step_bytes = warps * plan.lines_per_rank * (self.members - 1) * LINE_BYTES;
         match self.fabric {
             _ if plan.rounds > 1 => 0,
             Fabric::NvLink | Fabric::Pcie => u32::MAX,
@@ -148,69 +150,69 @@ impl Planner {
 
     /// For one push of pieces of this length.
     pub fn pieces(&self, bytes: u64) -> Plan {
-        self.shallowest(|depth| self.flat(false, depth, bytes))
+        self.shallowest(|lines_per_rank| self.flat(false, lines_per_rank, bytes))
     }
 
     fn all_reduce(&self, bytes: u64) -> Plan {
-        self.best(bytes, |two_shot, depth| self.flat(two_shot, depth, bytes))
+        self.best(bytes, |two_shot, lines_per_rank| self.flat(two_shot, lines_per_rank, bytes))
     }
 
     fn norm(&self, rows: u64, row_bytes: u64) -> Plan {
-        self.best(rows * row_bytes, |two_shot, depth| {
-            self.by_rows(two_shot, depth, rows, row_bytes)
+        self.best(rows * row_bytes, |two_shot, lines_per_rank| {
+            self.by_rows(two_shot, lines_per_rank, rows, row_bytes)
         })
     }
 
     fn best(&self, bytes: u64, plan: impl Fn(bool, u32) -> Plan) -> Plan {
-        let plan = |two_shot| self.shallowest(|depth| plan(two_shot, depth));
+        let plan = |two_shot| self.shallowest(|lines_per_rank| plan(two_shot, lines_per_rank));
         if self.members == 1 || bytes == 0 {
             return plan(false);
         }
         if let Some(limit) = self.oneshot_bytes {
             return plan(bytes > limit);
         }
-        // One-shot saves a crossing, but sends (N - 1) * (1 - 2 / N) times the tensor more.
+        // One-shot saves a hop, but sends (N - 1) * (1 - 2 / N) times the tensor more.
         let members = u64::from(self.members);
         let extra = bytes.saturating_mul((members - 1) * (members - 2)) / members;
-        let one_shot = (extra <= self.fabric.bytes_per_crossing()).then(|| plan(false));
-        // In several rounds it saves no crossing.
+        let one_shot = (extra <= self.fabric.bytes_per_hop()).then(|| plan(false));
+        // In several rounds it saves no hop.
         one_shot.filter(|plan| plan.rounds == 1).unwrap_or_else(|| plan(true))
     }
 
     /// Shallow steps spread a small call over more warps. Deep ones save rounds.
     fn shallowest(&self, plan: impl Fn(u32) -> Plan) -> Plan {
-        let mut depth = 1;
+        let mut lines_per_rank = 1;
         loop {
-            let plan = plan(depth);
-            if plan.rounds == 1 || depth == self.max_depth() {
+            let plan = plan(lines_per_rank);
+            if plan.rounds == 1 || lines_per_rank == self.max_lines_per_rank() {
                 return plan;
             }
-            depth *= 2;
+            lines_per_rank *= 2;
         }
     }
 
-    fn span_lines(&self, two_shot: bool, depth: u32) -> u32 {
-        if two_shot { depth * self.members } else { depth }
+    fn tile_lines(&self, two_shot: bool, lines_per_rank: u32) -> u32 {
+        if two_shot { lines_per_rank * self.members } else { lines_per_rank }
     }
 
-    fn flat(&self, two_shot: bool, depth: u32, bytes: u64) -> Plan {
-        let span_lines = self.span_lines(two_shot, depth);
-        let spans = bytes.div_ceil((span_lines * LINE_BYTES).into()).max(1);
-        let block_warps = at_most(spans, SMALL_BLOCK_WARPS.min(self.warps));
-        let blocks = at_most(spans.div_ceil(block_warps.into()), self.warps / block_warps);
+    fn flat(&self, two_shot: bool, lines_per_rank: u32, bytes: u64) -> Plan {
+        let tile_lines = self.tile_lines(two_shot, lines_per_rank);
+        let tiles = bytes.div_ceil((tile_lines * LINE_BYTES).into()).max(1);
+        let block_warps = at_most(tiles, SMALL_BLOCK_WARPS.min(self.warps));
+        let blocks = at_most(tiles.div_ceil(block_warps.into()), self.warps / block_warps);
         let grid = Grid { blocks, height: 1, block_warps, cluster_blocks: 1 };
-        let rounds = spans.div_ceil((blocks * block_warps).into());
-        Plan { two_shot, depth, span_lines, grid, rounds }
+        let rounds = tiles.div_ceil((blocks * block_warps).into());
+        Plan { two_shot, lines_per_rank, tile_lines, grid, rounds }
     }
 
-    fn by_rows(&self, two_shot: bool, depth: u32, rows: u64, row_bytes: u64) -> Plan {
-        let span_lines = self.span_lines(two_shot, depth);
-        let spans = row_bytes.div_ceil((span_lines * LINE_BYTES).into());
-        let most_warps = self.warps.min(PASS_LINES / span_lines);
+    fn by_rows(&self, two_shot: bool, lines_per_rank: u32, rows: u64, row_bytes: u64) -> Plan {
+        let tile_lines = self.tile_lines(two_shot, lines_per_rank);
+        let tiles = row_bytes.div_ceil((tile_lines * LINE_BYTES).into());
+        let most_warps = self.warps.min(PASS_LINES / tile_lines);
         let (mut cluster_blocks, mut block_warps) =
-            (1, at_most(spans, most_warps.min(BLOCK_WARPS)));
-        if self.has_clusters && spans > BLOCK_WARPS.into() {
-            let wanted = at_most(spans, most_warps);
+            (1, at_most(tiles, most_warps.min(BLOCK_WARPS)));
+        if self.has_clusters && tiles > BLOCK_WARPS.into() {
+            let wanted = at_most(tiles, most_warps);
             cluster_blocks =
                 wanted.div_ceil(SMALL_BLOCK_WARPS).next_power_of_two().min(CLUSTER_BLOCKS);
             block_warps =
@@ -222,8 +224,8 @@ impl Planner {
         let rows_at_once = at_most(rows, (self.warps / room).max(1));
         let grid =
             Grid { blocks: cluster_blocks, height: rows_at_once, block_warps, cluster_blocks };
-        let rounds = rows.div_ceil(rows_at_once.into()) * spans.div_ceil(row_warps.into());
-        Plan { two_shot, depth, span_lines, grid, rounds }
+        let rounds = rows.div_ceil(rows_at_once.into()) * tiles.div_ceil(row_warps.into());
+        Plan { two_shot, lines_per_rank, tile_lines, grid, rounds }
     }
 }
 
@@ -244,9 +246,9 @@ mod tests {
     };
 
     fn planners() -> impl Iterator<Item = Planner> {
-        let teams =
+        let groups =
             (1..=8).flat_map(|members| [1, 5, 24, 33, 132, 1056].map(|warps| (members, warps)));
-        teams.flat_map(|(members, warps)| {
+        groups.flat_map(|(members, warps)| {
             [(true, None), (false, None), (true, Some(0)), (true, Some(u64::MAX))].map(
                 |(has_clusters, oneshot_bytes)| Planner {
                     members,
@@ -267,7 +269,7 @@ mod tests {
                     let norm = planner.norm(rows, row_bytes);
                     let Grid { blocks, height, block_warps, cluster_blocks } = norm.grid;
                     assert!(blocks == cluster_blocks && u64::from(height) <= rows, "{norm:?}");
-                    assert!(blocks * block_warps * norm.span_lines <= PASS_LINES, "{norm:?}");
+                    assert!(blocks * block_warps * norm.tile_lines <= PASS_LINES, "{norm:?}");
 
                     let bytes = rows * row_bytes;
                     let flat =
@@ -278,7 +280,7 @@ mod tests {
                         let fits = (1..=planner.warps).contains(&(blocks * height * block_warps))
                             && block_warps <= BLOCK_WARPS
                             && cluster_blocks <= most_blocks
-                            && plan.depth * planner.members <= SLOTS;
+                            && plan.lines_per_rank * planner.members <= SLOTS;
                         assert!(fits, "{planner:?} made {plan:?}");
                     }
                 }
@@ -287,17 +289,18 @@ mod tests {
     }
 
     #[test]
-    fn every_member_has_a_turn_at_the_end_of_a_row() {
+    fn every_member_has_a_share_at_the_end_of_a_row() {
         for (members, lines) in (2..=SLOTS).flat_map(|it| (1..=64).map(move |lines| (it, lines))) {
             let planner = Planner { members, oneshot_bytes: Some(0), ..H100 };
             let row_bytes = u64::from(lines * LINE_BYTES - 16);
             for rows in [1, 1 << 20] {
-                let turns = &mut planner.norm(rows, row_bytes).turns(row_bytes)[..members as usize];
-                turns.sort();
-                assert_eq!(turns, Vec::from_iter(0..members), "{lines} lines");
+                let rotations =
+                    &mut planner.norm(rows, row_bytes).rotations(row_bytes)[..members as usize];
+                rotations.sort();
+                assert_eq!(rotations, Vec::from_iter(0..members), "{lines} lines");
             }
         }
-        assert_eq!(H100.norm(100, 2 * 5120).turns(2 * 5120), [0, 4, 1, 5, 2, 6, 3, 7]);
+        assert_eq!(H100.norm(100, 2 * 5120).rotations(2 * 5120), [0, 4, 1, 5, 2, 6, 3, 7]);
     }
 
     #[test]

@@ -136,7 +136,7 @@ fn combine(call: &Call, parts: &[&[u8]], step: Range<usize>, output: &mut [u8]) 
     }
 }
 
-/// Where the bytes `step` of a piece lie: at `position` in a whole, or else in a lone piece.
+/// Where the bytes `step` of a piece lie: at `position` in a full tensor, or else in a lone piece.
 fn runs(
     call: &Call,
     position: Option<usize>,

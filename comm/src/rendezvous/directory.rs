@@ -6,8 +6,8 @@ use std::net::SocketAddr;
 use std::os::fd::OwnedFd;
 
 use super::TICK;
-use super::handshake::{Credentials, Door};
-use super::link::{Link, readable, wait};
+use super::connection::{Connection, readable, wait};
+use super::handshake::{Credentials, Listener};
 use super::message::{Message, Registration, decode};
 use super::socket::{self, Endpoint};
 use super::worker::Worker;
@@ -34,9 +34,9 @@ impl Directory {
                 "cannot listen at {endpoint}: {error}; use an address of this machine and a free port"
             ))
         };
-        let door = Door::new(endpoint.listen().map_err(refuse)?);
-        let (address, secret) = (door.address().map_err(refuse)?, secret.to_owned());
-        let worker = Worker::spawn("mdtrt-directory", move |stop| serve(door, &secret, stop))?;
+        let listener = Listener::new(endpoint.listen().map_err(refuse)?);
+        let (address, secret) = (listener.address().map_err(refuse)?, secret.to_owned());
+        let worker = Worker::spawn("mdtrt-directory", move |stop| serve(listener, &secret, stop))?;
         Ok(Self { address, _worker: worker })
     }
 
@@ -47,29 +47,33 @@ impl Directory {
 }
 
 struct Entry {
-    link: Link,
+    connection: Connection,
     registration: Registration,
     address: SocketAddr,
 }
 
-fn serve(mut door: Door, secret: &str, stop: &OwnedFd) {
+fn serve(mut listener: Listener, secret: &str, stop: &OwnedFd) {
     let mut entries: Vec<Entry> = Vec::new();
     loop {
-        let links = entries.iter().map(|entry| entry.link.interest());
-        let ready = wait(links.chain(door.interests()).chain([readable(stop)]), 10 * TICK);
+        let connections = entries.iter().map(|entry| entry.connection.interest());
+        let ready =
+            wait(connections.chain(listener.interests()).chain([readable(stop)]), 10 * TICK);
         if ready.has(stop) {
             return;
         }
-        entries.retain_mut(|entry| !ready.has(&entry.link) || entry.link.receive().is_ok());
-        for (link, frame) in door.admit(&ready, Credentials { secret, introduction: &[] }) {
+        entries.retain_mut(|entry| {
+            !ready.has(&entry.connection) || entry.connection.receive().is_ok()
+        });
+        for (connection, frame) in listener.admit(&ready, Credentials { secret, introduction: &[] })
+        {
             if let (Some(registration), Ok(from)) =
-                (decode::<Registration>(frame.payload()), socket::peer_address(&link))
+                (decode::<Registration>(frame.payload()), socket::peer_address(&connection))
             {
                 let address = SocketAddr::new(from.ip().to_canonical(), registration.port);
-                enter(&mut entries, Entry { link, registration, address });
+                enter(&mut entries, Entry { connection, registration, address });
             }
         }
-        if let Err(error) = door.accept(&ready) {
+        if let Err(error) = listener.accept(&ready) {
             log::debug!("{error}");
             wait([readable(stop)].into_iter(), TICK);
         }
@@ -80,14 +84,14 @@ fn enter(entries: &mut Vec<Entry>, mut new: Entry) {
     let Registration { meeting, rank, .. } = new.registration;
     let is_fellow = |entry: &&mut Entry| entry.registration.meeting == meeting;
     if entries.iter_mut().filter(is_fellow).any(|entry| entry.registration.rank == rank) {
-        return new.link.send(&Message::Taken, &[]);
+        return new.connection.send(&Message::Taken, &[]);
     }
     for old in entries.iter_mut().filter(is_fellow) {
         // The higher rank calls the lower.
         if old.registration.rank > rank {
-            old.link.send(&Message::Address(rank, new.address), &[]);
+            old.connection.send(&Message::Address(rank, new.address), &[]);
         } else {
-            new.link.send(&Message::Address(old.registration.rank, old.address), &[]);
+            new.connection.send(&Message::Address(old.registration.rank, old.address), &[]);
         }
     }
     entries.push(new);

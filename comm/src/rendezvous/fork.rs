@@ -21,9 +21,9 @@ thread_local! {
 }
 
 /// A socket that a forked child finds unconnected.
-pub(super) struct Uninherited(OwnedFd);
+pub(super) struct CloseOnFork(OwnedFd);
 
-impl From<OwnedFd> for Uninherited {
+impl From<OwnedFd> for CloseOnFork {
     fn from(socket: OwnedFd) -> Self {
         static HANDLERS: Once = Once::new();
         // SAFETY: the child's handler makes only system calls, and the library is never unloaded.
@@ -35,13 +35,13 @@ impl From<OwnedFd> for Uninherited {
     }
 }
 
-impl AsFd for Uninherited {
+impl AsFd for CloseOnFork {
     fn as_fd(&self) -> BorrowedFd<'_> {
         self.0.as_fd()
     }
 }
 
-impl Drop for Uninherited {
+impl Drop for CloseOnFork {
     fn drop(&mut self) {
         lock(&SOCKETS).remove(&self.0.as_raw_fd());
     }

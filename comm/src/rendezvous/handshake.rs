@@ -1,6 +1,6 @@
 //! Mutual challenge and response. The secret itself never crosses a socket.
 //!
-//! The caller proves itself first, so a stranger who connects gets nothing to guess against.
+//! The caller proves itself first, so anyone else who connects gets nothing to guess against.
 
 use std::collections::VecDeque;
 use std::io;
@@ -11,15 +11,15 @@ use hmac::{Hmac, Mac};
 use rustix::event::PollFd;
 use sha2::Sha256;
 
-use super::fork::Uninherited;
-use super::link::{Link, Ready, readable};
+use super::connection::{Connection, Ready, readable};
+use super::fork::CloseOnFork;
 use super::message::{Frame, Message, Nonce};
 use super::{random, socket};
 use crate::Result;
 
-/// Unproven connections that a door holds. Beyond that it drops the oldest, and a member redials.
-pub(super) const MAX_STRANGERS: usize = 256;
-/// How long a door holds an unproven connection.
+/// Unproven connections that a listener holds. Beyond that it drops the oldest, and a member redials.
+pub(super) const MAX_PENDING: usize = 256;
+/// How long a listener holds an unproven connection.
 const MAX_STAY: Duration = Duration::from_secs(5);
 
 /// What one side shows in a handshake.
@@ -32,11 +32,11 @@ pub(super) struct Credentials<'a> {
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum Side {
     Caller,
-    Door,
+    Listener,
 }
 
 pub(super) struct Handshake {
-    pub link: Link,
+    pub connection: Connection,
     side: Side,
     mine: Nonce,
     theirs: Option<Nonce>,
@@ -46,36 +46,36 @@ pub(super) struct Handshake {
 pub(super) enum Progress {
     Pending(Handshake),
     /// The frame's payload is the other side's introduction.
-    Proven(Link, Frame),
-    /// The door has another secret.
+    Proven(Connection, Frame),
+    /// The listener has another secret.
     Denied,
     Dropped,
 }
 
 impl Handshake {
-    pub fn call(link: Link) -> Result<Self> {
-        Self::start(link, Side::Caller)
+    pub fn call(connection: Connection) -> Result<Self> {
+        Self::start(connection, Side::Caller)
     }
 
-    fn start(mut link: Link, side: Side) -> Result<Self> {
+    fn start(mut connection: Connection, side: Side) -> Result<Self> {
         let mine = random()?;
-        link.send(&Message::Challenge(mine), &[]);
-        Ok(Self { link, side, mine, theirs: None, start: Instant::now() })
+        connection.send(&Message::Challenge(mine), &[]);
+        Ok(Self { connection, side, mine, theirs: None, start: Instant::now() })
     }
 
     pub fn advance(mut self, ready: &Ready, credentials: Credentials) -> Progress {
-        if !ready.has(&self.link) {
+        if !ready.has(&self.connection) {
             return Progress::Pending(self);
         }
         let Credentials { secret, introduction } = credentials;
-        let frame = match self.link.receive() {
+        let frame = match self.connection.receive() {
             Ok(Some(frame)) => frame,
             Ok(None) => return Progress::Pending(self),
             Err(_) => return Progress::Dropped,
         };
         let prove = |this: &mut Self, theirs: &Nonce| {
             let proof = sign(secret, this.side, [&this.mine, theirs], introduction).finalize();
-            this.link.send(&Message::Proof(proof.into_bytes().into()), introduction);
+            this.connection.send(&Message::Proof(proof.into_bytes().into()), introduction);
         };
         match (&frame.message, self.theirs, self.side) {
             (Message::Challenge(theirs), None, side) => {
@@ -86,17 +86,17 @@ impl Handshake {
                 Progress::Pending(self)
             }
             (Message::Proof(proof), Some(theirs), side) => {
-                let signer = if side == Side::Door { Side::Caller } else { Side::Door };
+                let signer = if side == Side::Listener { Side::Caller } else { Side::Listener };
                 let expected = sign(secret, signer, [&theirs, &self.mine], frame.payload());
                 if expected.verify_slice(proof).is_err() {
-                    self.link.send(&Message::Denied, &[]);
+                    self.connection.send(&Message::Denied, &[]);
                     return Progress::Dropped;
                 }
-                if side == Side::Door {
+                if side == Side::Listener {
                     prove(&mut self, &theirs);
                 }
-                self.link.trust();
-                Progress::Proven(self.link, frame)
+                self.connection.trust();
+                Progress::Proven(self.connection, frame)
             }
             (Message::Denied, Some(_), Side::Caller) => Progress::Denied,
             _ => Progress::Dropped,
@@ -111,50 +111,54 @@ fn sign(secret: &str, signer: Side, nonces: [&Nonce; 2], introduction: &[u8]) ->
     parts.into_iter().fold(mac, Mac::chain_update)
 }
 
-/// A listener with the handshakes in progress on it. None of them can hold up another.
-pub(super) struct Door {
-    listener: Uninherited,
-    strangers: VecDeque<Handshake>,
+/// A listening socket with the handshakes in progress on it. None of them can hold up another.
+pub(super) struct Listener {
+    socket: CloseOnFork,
+    pending: VecDeque<Handshake>,
 }
 
-impl Door {
-    pub fn new(listener: OwnedFd) -> Self {
-        Self { listener: listener.into(), strangers: VecDeque::new() }
+impl Listener {
+    pub fn new(socket: OwnedFd) -> Self {
+        Self { socket: socket.into(), pending: VecDeque::new() }
     }
 
     pub fn address(&self) -> io::Result<std::net::SocketAddr> {
-        socket::own_address(&self.listener)
+        socket::own_address(&self.socket)
     }
 
     pub fn interests(&self) -> impl Iterator<Item = PollFd<'_>> {
-        let strangers = self.strangers.iter().map(|stranger| stranger.link.interest());
-        strangers.chain([readable(&self.listener)])
+        let pending = self.pending.iter().map(|it| it.connection.interest());
+        pending.chain([readable(&self.socket)])
     }
 
     /// Starts a handshake with new callers: a few at a time, so that a flood starves no one.
     pub fn accept(&mut self, ready: &Ready) -> Result<()> {
-        let limit = if ready.has(&self.listener) { MAX_STRANGERS / 8 } else { 0 };
+        let limit = if ready.has(&self.socket) { MAX_PENDING / 8 } else { 0 };
         for _ in 0..limit {
-            match socket::accept(&self.listener) {
-                Ok(Some(link)) => self.strangers.push_back(Handshake::start(link, Side::Door)?),
+            match socket::accept(&self.socket) {
+                Ok(Some(connection)) => {
+                    self.pending.push_back(Handshake::start(connection, Side::Listener)?)
+                }
                 Ok(None) => break,
-                // Strangers must not use up the process's descriptors.
-                Err(error) => drop(self.strangers.pop_front().ok_or(socket::unavailable(error))?),
+                // Pending connections must not use up the process's descriptors.
+                Err(error) => drop(self.pending.pop_front().ok_or(socket::unavailable(error))?),
             }
         }
-        self.strangers.drain(..self.strangers.len().saturating_sub(MAX_STRANGERS));
+        self.pending.drain(..self.pending.len().saturating_sub(MAX_PENDING));
         Ok(())
     }
 
     /// Returns the callers that have now proved themselves, each with its introduction.
-    pub fn admit(&mut self, ready: &Ready, credentials: Credentials) -> Vec<(Link, Frame)> {
+    pub fn admit(&mut self, ready: &Ready, credentials: Credentials) -> Vec<(Connection, Frame)> {
         let mut admitted = Vec::new();
-        for stranger in std::mem::take(&mut self.strangers) {
-            match stranger.advance(ready, credentials) {
-                Progress::Pending(stranger) if stranger.start.elapsed() < MAX_STAY => {
-                    self.strangers.push_back(stranger);
+        for handshake in std::mem::take(&mut self.pending) {
+            match handshake.advance(ready, credentials) {
+                Progress::Pending(handshake) if handshake.start.elapsed() < MAX_STAY => {
+                    self.pending.push_back(handshake);
                 }
-                Progress::Proven(link, introduction) => admitted.push((link, introduction)),
+                Progress::Proven(connection, introduction) => {
+                    admitted.push((connection, introduction))
+                }
                 _ => log::debug!("dropped a stray connection"),
             }
         }

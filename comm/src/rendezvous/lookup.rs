@@ -6,10 +6,10 @@ use std::sync::Mutex;
 
 use rustix::event::PollFd;
 
+use super::connection::{Connection, Ready};
 use super::directory::Directory;
-use super::handshake::{Credentials, Door, Handshake, Progress};
-use super::link::{Link, Ready};
-use super::message::{MeetingId, Message, Registration, encode};
+use super::handshake::{Credentials, Handshake, Listener, Progress};
+use super::message::{BootstrapId, Message, Registration, encode};
 use super::socket::{self, Endpoint, unavailable};
 use super::{denied, taken};
 use crate::{Result, lock};
@@ -31,7 +31,7 @@ pub(super) struct Lookup<'a> {
 enum State {
     Apart,
     Calling(Handshake),
-    Registered(Link),
+    Registered(Connection),
 }
 
 impl<'a> Lookup<'a> {
@@ -39,7 +39,7 @@ impl<'a> Lookup<'a> {
         endpoint: &'a Endpoint,
         hosted: &'a Mutex<Option<Directory>>,
         secret: &'a str,
-        meeting: MeetingId,
+        meeting: BootstrapId,
         rank: u32,
     ) -> Self {
         Self {
@@ -66,15 +66,15 @@ impl<'a> Lookup<'a> {
     pub fn interest(&self) -> Option<PollFd<'_>> {
         match &self.state {
             State::Apart => None,
-            State::Calling(Handshake { link, .. }) | State::Registered(link) => {
-                Some(link.interest())
+            State::Calling(Handshake { connection, .. }) | State::Registered(connection) => {
+                Some(connection.interest())
             }
         }
     }
 
-    /// Calls the directory unless connected, hosting it first if no one does. Opens `door` on the
+    /// Calls the directory unless connected, hosting it first if no one does. Opens `listener` on the
     /// interface that leads there.
-    pub fn call(&mut self, door: &mut Option<Door>) -> Result<()> {
+    pub fn call(&mut self, listener: &mut Option<Listener>) -> Result<()> {
         let (State::Apart, endpoint) = (&self.state, self.endpoint) else { return Ok(()) };
         if let hosted @ None = &mut *lock(self.hosted) {
             *hosted = Directory::host_at(endpoint, self.secret).ok();
@@ -88,31 +88,32 @@ impl<'a> Lookup<'a> {
         let choice = choices.get(self.attempts % choices.len().max(1));
         self.attempts += 1;
         // This machine may lack the address's family, so that even making the socket fails.
-        let Some(Ok(Some(link))) = choice.map(|&address| socket::dial(&address.into())) else {
+        let Some(Ok(Some(connection))) = choice.map(|&address| socket::dial(&address.into()))
+        else {
             return Ok(());
         };
-        let Ok(own) = socket::own_address(&link) else { return Ok(()) };
-        // Until it has been announced, the door may move to another family or interface.
+        let Ok(own) = socket::own_address(&connection) else { return Ok(()) };
+        // Until it has been announced, the listener may move to another family or interface.
         if self.registration.port == 0 {
-            let listener = socket::listen(&endpoint.listening_address(own.ip(), 0));
-            *door = Some(Door::new(listener.map_err(unavailable)?));
+            let socket = socket::listen(&endpoint.listening_address(own.ip(), 0));
+            *listener = Some(Listener::new(socket.map_err(unavailable)?));
         }
-        self.state = State::Calling(Handshake::call(link)?);
+        self.state = State::Calling(Handshake::call(connection)?);
         Ok(())
     }
 
-    pub fn advance(&mut self, ready: &Ready, door: Option<&Door>) -> Result<()> {
-        self.state = match (std::mem::replace(&mut self.state, State::Apart), door) {
-            (State::Calling(handshake), Some(door)) => {
-                let port = door.address().map_err(unavailable)?.port();
+    pub fn advance(&mut self, ready: &Ready, listener: Option<&Listener>) -> Result<()> {
+        self.state = match (std::mem::replace(&mut self.state, State::Apart), listener) {
+            (State::Calling(handshake), Some(listener)) => {
+                let port = listener.address().map_err(unavailable)?.port();
                 let introduction = &encode(&Registration { port, ..self.registration })?;
                 match handshake.advance(ready, Credentials { secret: self.secret, introduction }) {
                     Progress::Pending(handshake) => State::Calling(handshake),
-                    Progress::Proven(link, _) => {
+                    Progress::Proven(connection, _) => {
                         self.registration.port = port;
                         // After a change of host, try first the address that worked.
                         self.attempts -= 1;
-                        State::Registered(link)
+                        State::Registered(connection)
                     }
                     Progress::Denied => {
                         return Err(denied(format!("the job at {}", self.endpoint)));
@@ -120,19 +121,21 @@ impl<'a> Lookup<'a> {
                     Progress::Dropped => State::Apart,
                 }
             }
-            (State::Registered(link), _) if ready.has(&link) => self.read(link)?,
+            (State::Registered(connection), _) if ready.has(&connection) => {
+                self.read(connection)?
+            }
             (state, _) => state,
         };
         Ok(())
     }
 
-    fn read(&mut self, mut link: Link) -> Result<State> {
+    fn read(&mut self, mut connection: Connection) -> Result<State> {
         loop {
-            match link.receive().map(|frame| frame.map(|frame| frame.message)) {
-                Ok(None) => return Ok(State::Registered(link)),
+            match connection.receive().map(|frame| frame.map(|frame| frame.message)) {
+                Ok(None) => return Ok(State::Registered(connection)),
                 Ok(Some(Message::Address(rank, mut address))) => {
                     // A rank that the directory sees on loopback is on the directory's machine.
-                    match socket::peer_address(&link) {
+                    match socket::peer_address(&connection) {
                         Ok(host) if address.ip().is_loopback() && !host.ip().is_loopback() => {
                             address.set_ip(host.ip());
                         }
@@ -149,8 +152,8 @@ impl<'a> Lookup<'a> {
 
 impl Drop for Lookup<'_> {
     fn drop(&mut self) {
-        if let State::Registered(link) = &self.state {
-            link.close();
+        if let State::Registered(connection) = &self.state {
+            connection.close();
         }
     }
 }

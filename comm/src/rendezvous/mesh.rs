@@ -8,10 +8,10 @@ use rustix::event::PollFd;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
-use super::link::{Link, Ready, readable, wait};
+use super::connection::{Connection, Ready, readable, wait};
 use super::message::{Frame, Message, Waiting, decode, encode};
 use super::worker::Worker;
-use super::{Invitation, TICK};
+use super::{BootstrapConfig, TICK};
 use crate::failure::{Departure, Fault};
 use crate::health::Health;
 use crate::{Error, ErrorKind, Result, settings};
@@ -29,7 +29,7 @@ pub(crate) struct Mesh {
 }
 
 struct Peer {
-    link: Link,
+    connection: Connection,
     /// Its frame for the exchange that this member is in, or has yet to begin.
     frame: Option<Frame>,
 }
@@ -54,39 +54,39 @@ pub(crate) struct Watch {
 }
 
 impl Mesh {
-    pub(super) fn unlinked(invitation: &Invitation, is_local: bool) -> Self {
-        let members = invitation.key.members.clone();
+    pub(super) fn unconnected(config: &BootstrapConfig, is_local: bool) -> Self {
+        let members = config.key.members.clone();
         Self {
-            index: members.partition_point(|&member| member < invitation.key.rank),
+            index: members.partition_point(|&member| member < config.key.rank),
             peers: members.iter().map(|_| None).collect(),
             members,
             is_local,
-            connect_timeout: invitation.timeout,
+            connect_timeout: config.timeout,
             owner: std::process::id(),
         }
     }
 
-    pub(super) fn add(&mut self, index: usize, link: Link) {
-        self.peers[index] = Some(Peer { link, frame: None });
+    pub(super) fn add(&mut self, index: usize, connection: Connection) {
+        self.peers[index] = Some(Peer { connection, frame: None });
     }
 
-    pub(super) fn is_linked(&self, index: usize) -> bool {
+    pub(super) fn is_connected(&self, index: usize) -> bool {
         index == self.index || self.peers[index].is_some()
     }
 
-    pub(super) fn unlinked_ranks(&self) -> impl Iterator<Item = u32> {
-        (0..self.members.len()).filter(|&i| !self.is_linked(i)).map(|i| self.members[i])
+    pub(super) fn unconnected_ranks(&self) -> impl Iterator<Item = u32> {
+        (0..self.members.len()).filter(|&i| !self.is_connected(i)).map(|i| self.members[i])
     }
 
     pub(super) fn interests(&self) -> impl Iterator<Item = PollFd<'_>> {
-        self.peers.iter().flatten().map(|peer| peer.link.interest())
+        self.peers.iter().flatten().map(|peer| peer.connection.interest())
     }
 
     /// Fails if a member has left. Until this member begins an exchange, none can have finished it.
     pub(super) fn check_presence(&mut self, ready: &Ready) -> Result<()> {
         for index in 0..self.peers.len() {
             let Some(peer) = &mut self.peers[index] else { continue };
-            match ready.has(&peer.link).then(|| peer.link.receive()) {
+            match ready.has(&peer.connection).then(|| peer.connection.receive()) {
                 Some(Ok(Some(frame))) => peer.frame = Some(frame),
                 Some(Err(how)) => {
                     return Err(self.setup_error(Fault::Left { missing: self.members[index], how }));
@@ -130,10 +130,11 @@ impl Mesh {
         }
         let lost = || Error::environment("cannot pass a buffer's descriptor; raise `ulimit -n`");
         for peer in self.peers.iter_mut().flatten() {
-            peer.link.descriptor_out = Some(descriptor.try_clone_to_owned().map_err(|_| lost())?);
+            peer.connection.descriptor_out =
+                Some(descriptor.try_clone_to_owned().map_err(|_| lost())?);
         }
         self.setup_step(&[])?;
-        let take = |peer: &mut Peer| peer.link.descriptor_in.take().ok_or_else(lost);
+        let take = |peer: &mut Peer| peer.connection.descriptor_in.take().ok_or_else(lost);
         self.peers.iter_mut().map(|peer| peer.as_mut().map(take).transpose()).collect()
     }
 
@@ -165,7 +166,7 @@ impl Mesh {
     /// Begins an exchange, in which each member sends one frame to every other.
     pub fn send(&mut self, index: usize, message: &Message, payload: &[u8]) {
         if let Some(peer) = &mut self.peers[index] {
-            peer.link.send(message, payload);
+            peer.connection.send(message, payload);
         }
     }
 
@@ -177,7 +178,7 @@ impl Mesh {
         timeout: Duration,
         is_cancelled: impl Fn() -> bool,
     ) -> std::result::Result<Vec<Option<Frame>>, Fault> {
-        if let Some(missing) = self.unlinked_ranks().next() {
+        if let Some(missing) = self.unconnected_ranks().next() {
             return Err(Fault::Left { missing, how: Departure::Vanished });
         }
         let start = Instant::now();
@@ -186,7 +187,7 @@ impl Mesh {
             let (mut laggard, mut interests) = (None, Vec::new());
             for (peer, &rank) in self.peers.iter_mut().zip(&self.members) {
                 let Some(peer) = peer else { continue };
-                if ready.as_ref().is_none_or(|ready| ready.has(&peer.link)) {
+                if ready.as_ref().is_none_or(|ready| ready.has(&peer.connection)) {
                     peer.advance(rank, expected)?;
                 }
                 if let Some(interest) = peer.outstanding() {
@@ -206,17 +207,25 @@ impl Mesh {
         Ok(self.peers.iter_mut().map(|peer| peer.as_mut()?.frame.take()).collect())
     }
 
-    /// Tells the others `how`, and closes the links. Hardly waits for one that is not reading.
+    /// Tells the others `how`, and closes the connections. Hardly waits for one that is not reading.
     pub fn leave(&mut self, how: &Departure) {
-        let mut links: Vec<_> =
-            self.peers.iter_mut().filter_map(|peer| Some(peer.take()?.link)).collect();
-        links.iter_mut().for_each(|link| link.send(&Message::Leaving(how.clone()), &[]));
+        let mut connections: Vec<_> =
+            self.peers.iter_mut().filter_map(|peer| Some(peer.take()?.connection)).collect();
+        connections
+            .iter_mut()
+            .for_each(|connection| connection.send(&Message::Leaving(how.clone()), &[]));
         let start = Instant::now();
-        while start.elapsed() < TICK && !links.iter().all(Link::is_flushed) {
-            wait(links.iter().filter(|link| !link.is_flushed()).map(Link::room), TICK);
-            links.iter_mut().for_each(Link::flush);
+        while start.elapsed() < TICK && !connections.iter().all(Connection::is_flushed) {
+            wait(
+                connections
+                    .iter()
+                    .filter(|connection| !connection.is_flushed())
+                    .map(Connection::room),
+                TICK,
+            );
+            connections.iter_mut().for_each(Connection::flush);
         }
-        links.iter().for_each(Link::close);
+        connections.iter().for_each(Connection::close);
     }
 
     /// Reports what the others say to `observer` from a thread, and tells the others when `health` fails.
@@ -249,7 +258,7 @@ impl Mesh {
 
     fn report_news(&mut self, observer: &dyn Observer) {
         for (index, peer) in self.peers.iter_mut().enumerate() {
-            match peer.as_mut().map(|peer| peer.link.receive()) {
+            match peer.as_mut().map(|peer| peer.connection.receive()) {
                 Some(Ok(Some(Frame { message: Message::Waiting(waiting), .. }))) => {
                     observer.member_waits(index, waiting);
                 }
@@ -274,9 +283,9 @@ impl Drop for Mesh {
 impl Peer {
     fn advance(&mut self, rank: u32, expected: &Message) -> std::result::Result<(), Fault> {
         let left = |how| Fault::Left { missing: rank, how };
-        self.link.flush();
+        self.connection.flush();
         if self.frame.is_none() {
-            self.frame = self.link.receive().map_err(left)?;
+            self.frame = self.connection.receive().map_err(left)?;
         }
         match self.frame.as_ref().map(|frame| &frame.message) {
             Some(sent) if sent != expected => {
@@ -284,18 +293,18 @@ impl Peer {
                 Err(Fault::Mismatch { other: rank, theirs: theirs.cloned() })
             }
             // It cannot have finished without our frame, so it gave up; its next message says why.
-            _ if self.link.is_broken => {
-                Err(left(self.link.receive().err().unwrap_or(Departure::Vanished)))
+            _ if self.connection.is_broken => {
+                Err(left(self.connection.receive().err().unwrap_or(Departure::Vanished)))
             }
             _ => Ok(()),
         }
     }
 
-    /// What the exchange still needs from this link.
+    /// What the exchange still needs from this connection.
     fn outstanding(&self) -> Option<PollFd<'_>> {
         match self.frame {
-            None => Some(self.link.interest()),
-            Some(_) => (!self.link.is_flushed()).then(|| self.link.room()),
+            None => Some(self.connection.interest()),
+            Some(_) => (!self.connection.is_flushed()).then(|| self.connection.room()),
         }
     }
 }

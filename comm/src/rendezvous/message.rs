@@ -14,14 +14,14 @@ use crate::failure::Departure;
 use crate::{Error, ErrorKind, Header, Result};
 
 pub(super) const PREFIX_BYTES: usize = 4;
-/// The longest frame from a stranger.
+/// The longest frame on a pending connection.
 pub(super) const MAX_HANDSHAKE_BYTES: usize = 4 << 10;
 /// The longest frame from a member.
 pub(super) const MAX_FRAME_BYTES: usize = 1 << 20;
 
 pub(super) type Nonce = [u8; 16];
 /// Stands for one channel of one world of one job.
-pub(super) type MeetingId = [u8; 16];
+pub(super) type BootstrapId = [u8; 16];
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub(crate) enum Message {
@@ -31,7 +31,7 @@ pub(crate) enum Message {
     Proof([u8; 32]),
     /// The proof was wrong.
     Denied,
-    /// The last message on a link.
+    /// The last message on a connection.
     Leaving(Departure),
     /// From the directory: where a rank listens.
     Address(u32, SocketAddr),
@@ -57,16 +57,16 @@ pub(crate) enum Waiting {
 /// How members introduce themselves to each other.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub(super) struct Greeting {
-    pub meeting: MeetingId,
+    pub meeting: BootstrapId,
     pub rank: u32,
     /// Named values that must be equal on all members.
-    pub terms: Vec<(String, String)>,
+    pub config_checks: Vec<(String, String)>,
 }
 
 /// How a member introduces itself to the directory.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub(super) struct Registration {
-    pub meeting: MeetingId,
+    pub meeting: BootstrapId,
     pub rank: u32,
     pub port: u16,
 }

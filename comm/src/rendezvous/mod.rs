@@ -1,11 +1,11 @@
 //! How the members of a channel find and admit each other.
 
+mod bootstrap;
+mod connection;
 mod directory;
 mod fork;
 mod handshake;
-mod link;
 mod lookup;
-mod meeting;
 mod mesh;
 mod message;
 mod socket;
@@ -21,11 +21,11 @@ use rustix::process::geteuid;
 use rustix::rand::{GetRandomFlags, getrandom};
 use sha2::{Digest, Sha256};
 
+use self::bootstrap::Bootstrap;
 pub use self::directory::Directory;
 use self::lookup::Lookup;
-use self::meeting::Meeting;
 pub(crate) use self::mesh::{Mesh, Observer, Watch};
-use self::message::MeetingId;
+use self::message::BootstrapId;
 pub use self::message::fuzz_message;
 pub(crate) use self::message::{Frame, Message, Waiting};
 pub(crate) use self::socket::Endpoint;
@@ -36,12 +36,12 @@ use crate::{ChannelKey, Error, Result, settings};
 const TICK: Duration = Duration::from_millis(100);
 
 /// Where a job's ranks meet.
-pub(crate) struct Venue {
-    place: Place,
+pub(crate) struct Rendezvous {
+    kind: EndpointKind,
     secret: String,
 }
 
-enum Place {
+enum EndpointKind {
     /// On this machine, under the job's name.
     Local(String),
     /// Through a directory. If this process comes to host it, it does for as long as its world
@@ -49,74 +49,74 @@ enum Place {
     Network(Endpoint, Mutex<Option<Directory>>),
 }
 
-impl Venue {
+impl Rendezvous {
     pub fn local(job: String, secret: Option<String>) -> Self {
-        Self { place: Place::Local(job), secret: secret.unwrap_or_default() }
+        Self { kind: EndpointKind::Local(job), secret: secret.unwrap_or_default() }
     }
 
     pub fn network(endpoint: Endpoint, secret: String) -> Self {
-        Self { place: Place::Network(endpoint, Mutex::default()), secret }
+        Self { kind: EndpointKind::Network(endpoint, Mutex::default()), secret }
     }
 
     pub fn is_local(&self) -> bool {
-        matches!(self.place, Place::Local(_))
+        matches!(self.kind, EndpointKind::Local(_))
     }
 }
 
 /// What one member brings to a meeting.
-pub(crate) struct Invitation<'a> {
+pub(crate) struct BootstrapConfig<'a> {
     pub key: &'a ChannelKey,
     /// The part of the job that the world uses; empty for all of it.
     pub job_members: &'a [u32],
     /// Named values that must be equal on all members.
-    pub terms: &'a [(String, String)],
+    pub config_checks: &'a [(String, String)],
     pub timeout: Duration,
     /// The meeting ends when this fails.
     pub health: &'a Health,
 }
 
-impl Invitation<'_> {
-    /// Leaves out the terms, so that members who differ in them meet and say so.
-    fn id(&self, scope: impl serde::Serialize) -> Result<MeetingId> {
-        let ChannelKey { world_size, members, channel, context, .. } = self.key;
+impl BootstrapConfig<'_> {
+    /// Leaves out the config checks, so that members who differ in them meet and say so.
+    fn id(&self, scope: impl serde::Serialize) -> Result<BootstrapId> {
+        let ChannelKey { world_size, members, channel, context_index, .. } = self.key;
         let subgroup = (members.len() != *world_size as usize).then_some(members);
-        let name = message::encode(&(scope, self.job_members, subgroup, channel, context))?;
+        let name = message::encode(&(scope, self.job_members, subgroup, channel, context_index))?;
         let digest = Sha256::digest(name);
         Ok(std::array::from_fn(|index| digest[index]))
     }
 }
 
-/// Waits until all members are linked. A group of one needs no venue.
+/// Waits until all members are connected. A group of one needs no rendezvous.
 pub(crate) fn meet<'a>(
-    invitation: &Invitation,
-    venue: impl FnOnce() -> Result<&'a Venue>,
+    config: &BootstrapConfig,
+    rendezvous: impl FnOnce() -> Result<&'a Rendezvous>,
 ) -> Result<Mesh> {
-    if invitation.key.members.len() == 1 {
-        return Ok(Mesh::unlinked(invitation, true));
+    if config.key.members.len() == 1 {
+        return Ok(Mesh::unconnected(config, true));
     }
-    let Venue { place, secret } = venue()?;
-    let (endpoint, hosted) = match place {
-        Place::Network(endpoint, hosted) => (endpoint, hosted),
-        Place::Local(job) => {
-            let id = invitation.id((geteuid().as_raw(), job))?;
-            return Meeting::new(invitation, id, secret, None)?.hold(None);
+    let Rendezvous { kind, secret } = rendezvous()?;
+    let (endpoint, hosted) = match kind {
+        EndpointKind::Network(endpoint, hosted) => (endpoint, hosted),
+        EndpointKind::Local(job) => {
+            let id = config.id((geteuid().as_raw(), job))?;
+            return Bootstrap::new(config, id, secret, None)?.hold(None);
         }
     };
     // Machines may spell the address differently. The directory and the secret set the job apart.
-    let id = invitation.id(())?;
-    let lookup = Lookup::new(endpoint, hosted, secret, id, invitation.key.rank);
-    let mut mesh = Meeting::new(invitation, id, secret, Some(lookup))?.hold(None)?;
+    let id = config.id(())?;
+    let lookup = Lookup::new(endpoint, hosted, secret, id, config.key.rank);
+    let mut mesh = Bootstrap::new(config, id, secret, Some(lookup))?.hold(None)?;
 
-    let all = mesh.all_gather(&(neighbourhood(), random()?))?;
+    let all = mesh.all_gather(&(host_hash(), random()?))?;
     let (first, fresh_id) = &all[0];
     if first.is_none() || all.iter().any(|(other, _)| other != first) {
         return Ok(mesh);
     }
-    Meeting::new(invitation, *fresh_id, secret, None)?.hold(Some(&mut mesh))
+    Bootstrap::new(config, *fresh_id, secret, None)?.hold(Some(&mut mesh))
 }
 
 /// Equal for processes that can reach, and will admit, each other's abstract sockets.
-fn neighbourhood() -> Option<String> {
+fn host_hash() -> Option<String> {
     let boot = fs::read_to_string("/proc/sys/kernel/random/boot_id").ok()?;
     let network = fs::read_link("/proc/thread-self/ns/net").ok()?;
     Some(format!("{boot} {} {}", network.display(), geteuid().as_raw()))

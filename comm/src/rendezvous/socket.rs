@@ -8,14 +8,14 @@ use std::os::fd::{AsFd, OwnedFd};
 use rustix::io::Errno;
 use rustix::net::{self, AddressFamily, SocketAddrAny, SocketAddrUnix, SocketFlags, sockopt};
 
-use super::link::Link;
-use super::message::MeetingId;
+use super::connection::Connection;
+use super::message::BootstrapId;
 use crate::{Error, Group, Result, settings};
 
 const FLAGS: SocketFlags = SocketFlags::CLOEXEC.union(SocketFlags::NONBLOCK);
 
 /// The address of `rank` on this machine. It is abstract: no port, and no file to leave behind.
-pub(super) fn local_address(meeting: &MeetingId, rank: u32) -> io::Result<SocketAddrAny> {
+pub(super) fn local_address(meeting: &BootstrapId, rank: u32) -> io::Result<SocketAddrAny> {
     let name = format!("mdtrt/{:032x}/{rank}", u128::from_le_bytes(*meeting));
     Ok(SocketAddrUnix::new_abstract_name(name.as_bytes())?.into())
 }
@@ -31,14 +31,14 @@ pub(super) fn listen(address: &SocketAddrAny) -> io::Result<OwnedFd> {
 }
 
 /// Starts to connect. `None` if no one of ours listens there yet.
-pub(super) fn dial(address: &SocketAddrAny) -> io::Result<Option<Link>> {
+pub(super) fn dial(address: &SocketAddrAny) -> io::Result<Option<Connection>> {
     let socket = open(address)?;
     let started = matches!(net::connect(&socket, address), Ok(()) | Err(Errno::INPROGRESS));
     Ok(if started { vet(socket) } else { None })
 }
 
 /// The next connection that waits, unless there is none or it is another user's.
-pub(super) fn accept(listener: impl AsFd) -> io::Result<Option<Link>> {
+pub(super) fn accept(listener: impl AsFd) -> io::Result<Option<Connection>> {
     match net::accept_with(listener, FLAGS) {
         Ok(socket) => Ok(vet(socket)),
         Err(error @ (Errno::MFILE | Errno::NFILE)) => Err(error.into()),
@@ -50,7 +50,7 @@ fn open(address: &SocketAddrAny) -> io::Result<OwnedFd> {
     Ok(net::socket_with(address.address_family(), net::SocketType::STREAM, FLAGS, None)?)
 }
 
-fn vet(socket: OwnedFd) -> Option<Link> {
+fn vet(socket: OwnedFd) -> Option<Connection> {
     let is_fit = if sockopt::socket_domain(&socket).ok()? == AddressFamily::UNIX {
         // The peer's process number is 0 from another container, which rustix's type cannot hold.
         let peer =
@@ -59,7 +59,7 @@ fn vet(socket: OwnedFd) -> Option<Link> {
     } else {
         sockopt::set_tcp_nodelay(&socket, true).is_ok()
     };
-    is_fit.then(|| Link::new(socket))
+    is_fit.then(|| Connection::new(socket))
 }
 
 pub(super) fn own_address(socket: impl AsFd) -> io::Result<SocketAddr> {

@@ -2,9 +2,9 @@
 
 pub const MOST_MEMBERS: usize = 3;
 pub const MOST_WARPS: usize = 2;
-/// The places of one member, which is the greatest depth.
-pub const PLACES_EACH: usize = 2;
-pub const PLACES: usize = MOST_MEMBERS * PLACES_EACH;
+/// The mailbox slots of one member, which is the greatest lines per rank.
+pub const MAILBOX_SLOTS_EACH: usize = 2;
+pub const MAILBOX_SLOTS: usize = MOST_MEMBERS * MAILBOX_SLOTS_EACH;
 
 /// Roots are positions in the group.
 #[derive(Clone, Copy, Debug, Hash, PartialEq, Eq)]
@@ -16,19 +16,19 @@ pub enum Pattern {
     TwoShot,
 }
 
-/// It is its own signature, so calls that are alike cannot be told apart.
+/// It is its own header hash, so calls that are alike cannot be told apart.
 #[derive(Clone, Copy, Debug, Hash, PartialEq, Eq)]
 pub struct Call {
     pub pattern: Pattern,
     /// In a piece, or for two-shot in the tensor.
     pub lines: u8,
-    pub depth: u8,
+    pub lines_per_rank: u8,
     pub warps: u8,
     /// Whether the group is in descending order.
     pub reversed: bool,
     /// Whether the last line ends before the lane that the model follows.
     pub is_short: bool,
-    /// How many members further on each share of a two-shot span goes.
+    /// How many members further on each share of a two-shot tile goes.
     pub turn: u8,
     /// `Route::writes_once`. It makes an all-to-all a gather, and `ToRoot` never has it.
     pub writes_once: bool,
@@ -58,8 +58,8 @@ pub struct Route {
 }
 
 impl Route {
-    fn depth(self) -> usize {
-        self.call.depth.into()
+    fn lines_per_rank(self) -> usize {
+        self.call.lines_per_rank.into()
     }
 
     /// A member's position from its index, and the other way round.
@@ -69,27 +69,29 @@ impl Route {
 
     /// Each remote slot, its member's index, and which of that member's slots it is.
     pub fn remote_slots(self) -> impl Iterator<Item = (usize, usize, usize)> {
-        let slots = 0..self.members * self.depth();
+        let slots = 0..self.members * self.lines_per_rank();
         slots
-            .map(move |slot| (slot, self.position(slot / self.depth()), slot % self.depth()))
+            .map(move |slot| {
+                (slot, self.position(slot / self.lines_per_rank()), slot % self.lines_per_rank())
+            })
             .filter(move |&(_, member, _)| member != self.index)
     }
 
     /// A warp's `number`-th step, if it has that many.
     pub fn step(self, warp: usize, number: usize) -> Option<Step> {
         let Call { pattern, lines, warps, is_short, .. } = self.call;
-        let depth = self.depth();
-        let (span_lines, round) = match pattern {
-            Pattern::TwoShot => (depth * self.members, number / 2),
-            _ => (depth, number),
+        let lines_per_rank = self.lines_per_rank();
+        let (tile_lines, round) = match pattern {
+            Pattern::TwoShot => (lines_per_rank * self.members, number / 2),
+            _ => (lines_per_rank, number),
         };
-        let line = (warp + round * usize::from(warps)) * span_lines;
+        let line = (warp + round * usize::from(warps)) * tile_lines;
         if warp >= warps.into() || (line > 0 && line >= lines.into()) {
             return None;
         }
         let left = usize::from(lines) - line;
         let [any, this] = [left, left - usize::from(is_short)]
-            .map(|left| self.slots(low_bits(span_lines.min(left)), number));
+            .map(|left| self.slots(low_bits(tile_lines.min(left)), number));
         let is_scatter = pattern == Pattern::TwoShot && number.is_multiple_of(2);
         let are_common = self.call.writes_once && !is_scatter;
         Some(Step {
@@ -98,24 +100,26 @@ impl Route {
         })
     }
 
-    /// The slots that a lane with bytes in the lines `span` sends and receives in step `number`.
-    fn slots(self, span: u32, number: usize) -> (u32, u32) {
-        let (depth, position) = (self.depth(), self.position(self.index));
-        let (slots, shift) = (self.members * depth, usize::from(self.call.turn) * depth);
-        let span = (span << shift | span >> (slots - shift)) & low_bits(slots);
-        let first_slots = low_bits(slots) / low_bits(depth);
+    /// The slots that a lane with bytes in the lines `tile` sends and receives in step `number`.
+    fn slots(self, tile: u32, number: usize) -> (u32, u32) {
+        let (lines_per_rank, position) = (self.lines_per_rank(), self.position(self.index));
+        let (slots, shift) =
+            (self.members * lines_per_rank, usize::from(self.call.turn) * lines_per_rank);
+        let tile = (tile << shift | tile >> (slots - shift)) & low_bits(slots);
+        let first_slots = low_bits(slots) / low_bits(lines_per_rank);
         let rooted = |root: u8| match usize::from(root) {
-            root if root == position => (span * first_slots, 0),
-            root => (0, span << (root * depth)),
+            root if root == position => (tile * first_slots, 0),
+            root => (0, tile << (root * lines_per_rank)),
         };
         let swapped = |(first, second)| (second, first);
-        let own_share = (span >> (position * depth) & low_bits(depth)) * first_slots;
+        let own_share =
+            (tile >> (position * lines_per_rank) & low_bits(lines_per_rank)) * first_slots;
         match self.call.pattern {
-            Pattern::AllToAll => (span * first_slots, span * first_slots),
+            Pattern::AllToAll => (tile * first_slots, tile * first_slots),
             Pattern::FromRoot(root) => rooted(root),
             Pattern::ToRoot(root) => swapped(rooted(root)),
-            Pattern::TwoShot if number.is_multiple_of(2) => (span, own_share),
-            Pattern::TwoShot => (own_share, span),
+            Pattern::TwoShot if number.is_multiple_of(2) => (tile, own_share),
+            Pattern::TwoShot => (own_share, tile),
         }
     }
 }

@@ -7,7 +7,7 @@ use itertools::Itertools;
 use stateright::{Model, Property};
 
 use crate::call::{Call, MOST_MEMBERS, MOST_WARPS, Route};
-use crate::link::{Awaited, Flaw, Link, Tags};
+use crate::link::{Awaited, Flaw, Link, Phases};
 use crate::memory::{Mailbox, Origin};
 
 pub const WRONG_VALUE: &str = "every word received was sent for that step";
@@ -59,7 +59,7 @@ struct Member {
 
 #[derive(Clone, Copy, Debug, Default, Hash, PartialEq, Eq)]
 struct Warp {
-    tags: Tags,
+    phases: Phases,
     /// `None` if it has ended, or sits this call out.
     step: Option<u8>,
     is_waiting: bool,
@@ -160,10 +160,10 @@ impl Scenario {
         let usable = new.iter().map(|stores| stores.iter().filter(|it| !it.1).map(|it| it.0));
         let mut moves = usable.multi_cartesian_product().map(Move::Receive).collect_vec();
         let mut fail_if = |wanted: bool, fault| moves.extend(wanted.then_some(Move::Fail(fault)));
-        let is_foreign_label = |words: &[Vec<(usize, bool)>]| {
+        let is_foreign_line_header = |words: &[Vec<(usize, bool)>]| {
             words.iter().all(|it| !it.is_empty()) && words.iter().flatten().any(|it| it.1)
         };
-        fail_if(new.chunks(2).any(is_foreign_label), Fault::Mismatch);
+        fail_if(new.chunks(2).any(is_foreign_line_header), Fault::Mismatch);
         fail_if(state.members[member].failed, Fault::Elsewhere);
         fail_if(self.timeouts && !only_certain, Fault::Timeout);
         for other in (0..self.members).filter(|&other| state.members[other].departed) {
@@ -182,7 +182,7 @@ impl Scenario {
         let Member { call, warps, .. } = state.members[index];
         let call = state.calls[call][index].expect("the member is in a call");
         let route = Route { call, members: self.members, index };
-        Link { route, tags: warps[warp].tags, flaw: self.flaw }
+        Link { route, phases: warps[warp].phases, flaw: self.flaw }
     }
 
     fn poll(&self, state: &State, member: usize, warp: usize) -> (Link, Vec<Awaited>) {
@@ -200,8 +200,8 @@ impl Scenario {
         state.calls[member.call][index] = Some(call);
         for (number, warp) in member.warps.iter_mut().enumerate() {
             warp.step = Route { call, members: self.members, index }.step(number, 0).map(|_| 0);
-            if self.flaw == Some(Flaw::TagsAreNotSaved) {
-                warp.tags = Tags::default();
+            if self.flaw == Some(Flaw::PhasesAreNotSaved) {
+                warp.phases = Phases::default();
             }
         }
     }
@@ -212,7 +212,7 @@ impl Scenario {
         let step = link.route.step(warp, origin.step.into()).expect("the warp runs");
         link.send(step.sent, origin, &mut state.mailboxes[warp]);
         state.members[member].warps[warp] =
-            Warp { tags: link.tags, step: Some(origin.step), is_waiting: true };
+            Warp { phases: link.phases, step: Some(origin.step), is_waiting: true };
     }
 
     /// Ends a wait with the stores that were read, or with a fault.
@@ -240,7 +240,7 @@ impl Scenario {
         let next = state.origin(member, member, warp).step + 1;
         let step = link.route.step(warp, next.into()).filter(|_| end.is_ok()).map(|_| next);
         let this = &mut state.members[member];
-        this.warps[warp] = Warp { tags: link.tags, step, is_waiting: false };
+        this.warps[warp] = Warp { phases: link.phases, step, is_waiting: false };
         this.failed |= end.is_err() && self.flaw != Some(Flaw::FailureIsForgotten);
         if this.warps.iter().all(|warp| warp.step.is_none()) {
             this.call += 1;

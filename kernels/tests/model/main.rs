@@ -5,7 +5,7 @@
 //! stores nothing before the loads that its branches depend on; and that a member's kernels run one
 //! after another. It leaves out arithmetic, fault reports, the guard against concurrent calls,
 //! `eager_polls` and `last_slots`, which only move reads and stores in time, and the roll call, which is an empty call with the
-//! signature of the next.
+//! header hash of the next.
 
 mod call;
 mod group;
@@ -18,11 +18,11 @@ use group::{DEADLOCK, FALSE_ALARM, MISSED_MISMATCH, Scenario, WRONG_VALUE};
 use link::Flaw;
 use stateright::{Checker, HasDiscoveries, Model};
 
-const fn call(pattern: Pattern, lines: u8, depth: u8, warps: u8) -> Call {
+const fn call(pattern: Pattern, lines: u8, lines_per_rank: u8, warps: u8) -> Call {
     Call {
         pattern,
         lines,
-        depth,
+        lines_per_rank,
         warps,
         reversed: false,
         is_short: false,
@@ -105,7 +105,7 @@ fn three_members_make_endless_calls() {
 }
 
 #[test]
-fn three_members_change_size_depth_order_and_algorithm() {
+fn three_members_change_size_lines_per_rank_order_and_algorithm() {
     check(Scenario { members: 3, calls: Some(4), ..endless_pair() });
 }
 
@@ -154,19 +154,19 @@ fn a_timeout_anywhere_gives_no_one_a_wrong_value() {
 fn every_part_of_the_protocol_is_needed() {
     for (flaw, scenario, broken) in [
         (Flaw::OneHalf, endless_pair(), DEADLOCK),
-        (Flaw::NoLabelWithoutLine, scenario(2, 3, &[BROADCAST]), DEADLOCK),
-        (Flaw::NoWaitForLabels, scenario(2, 3, &[BROADCAST]), DEADLOCK),
-        (Flaw::LineTagInOneWord, endless_pair(), WRONG_VALUE),
-        (Flaw::LabelTagInOneWord, endless_pair(), WRONG_VALUE),
-        (Flaw::LinesTrustTheirLabel, endless_pair(), WRONG_VALUE),
-        (Flaw::TagsFlipForUnsentLines, endless_pair(), WRONG_VALUE),
-        (Flaw::LanesShareTags, short_lines(2, None), WRONG_VALUE),
+        (Flaw::NoLineHeaderWithoutLine, scenario(2, 3, &[BROADCAST]), DEADLOCK),
+        (Flaw::NoWaitForLineHeaders, scenario(2, 3, &[BROADCAST]), DEADLOCK),
+        (Flaw::LinePhaseInOneWord, endless_pair(), WRONG_VALUE),
+        (Flaw::LineHeaderPhaseInOneWord, endless_pair(), WRONG_VALUE),
+        (Flaw::LinesTrustTheirLineHeader, endless_pair(), WRONG_VALUE),
+        (Flaw::PhasesFlipForUnsentLines, endless_pair(), WRONG_VALUE),
+        (Flaw::LanesSharePhases, short_lines(2, None), WRONG_VALUE),
         (Flaw::IdleSlotsStayInTheirHalf, endless_pair(), WRONG_VALUE),
-        (Flaw::CommonLinesShareTags, common_lines(3, Some(4)), WRONG_VALUE),
-        (Flaw::CommonTagsIgnoreTheHalf, common_lines(3, Some(4)), WRONG_VALUE),
-        (Flaw::TagsAreNotSaved, scenario(2, 2, &[SMALL]), WRONG_VALUE),
-        (Flaw::PlacesFollowPositions, mismatches(2, 1), DEADLOCK),
-        (Flaw::NoSignature, mismatches(2, 1), MISSED_MISMATCH),
+        (Flaw::CommonLinesSharePhases, common_lines(3, Some(4)), WRONG_VALUE),
+        (Flaw::CommonPhasesIgnoreTheHalf, common_lines(3, Some(4)), WRONG_VALUE),
+        (Flaw::PhasesAreNotSaved, scenario(2, 2, &[SMALL]), WRONG_VALUE),
+        (Flaw::MailboxSlotsFollowPositions, mismatches(2, 1), DEADLOCK),
+        (Flaw::NoHeaderHash, mismatches(2, 1), MISSED_MISMATCH),
         (Flaw::DepartureCountsAtOnce, departures(2, 1), FALSE_ALARM),
         (Flaw::DepartureIsIgnored, departures(2, 1), DEADLOCK),
         (

@@ -39,7 +39,13 @@ pub fn unique_name() -> String {
 }
 
 pub fn key(rank: u32, size: u32) -> ChannelKey {
-    ChannelKey { world_size: size, rank, members: (0..size).collect(), channel: 0, context: 0 }
+    ChannelKey {
+        world_size: size,
+        rank,
+        members: (0..size).collect(),
+        channel: 0,
+        context_index: 0,
+    }
 }
 
 pub fn join(world: &World, rank: u32, size: u32) -> Result<Channel> {

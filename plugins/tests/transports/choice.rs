@@ -11,7 +11,7 @@ use mdtrt_comm::{ChannelKey, TransportChoice};
 use crate::case::Case;
 use crate::channels::{LIMIT, assert_fails, key};
 use crate::collectives::{self, ALGORITHMS, sample};
-use crate::gemm::Product;
+use crate::gemm::Gemm;
 use crate::graphs::Replay;
 use crate::job::{Job, Transport, tests};
 use crate::logs::Log;
@@ -92,10 +92,10 @@ fn ranks_that_seem_to_have_a_gpu_each(transport: Transport) {
                 rank.renew();
                 collectives::check_table(rank, group, 20, round);
                 norm::check_table(rank, group, 20, round);
-                // These fill the grid, and the last follows its product with no roll call.
+                // These fill the grid, and the last follows its GEMM with no arrival barrier.
                 rank.check(&Case::sum(3_000_000, group));
                 rank.check(&Case::norm(300, 8192, group));
-                Product::new(true, (Bf16, Fp32), [300, 16, 4096], group).check(rank, true);
+                Gemm::new(true, (Bf16, Fp32), [300, 16, 4096], group).check(rank, true);
             }
         }
     });

@@ -10,7 +10,7 @@ use mdtrt_comm::{DataType, ErrorKind, ReduceOp, Stream};
 use crate::case::{Case, Norm, SUM};
 use crate::channels::{LIMIT, assert_fails};
 use crate::cuda::without_default_stream;
-use crate::gemm::Product;
+use crate::gemm::Gemm;
 use crate::graphs::Replay;
 use crate::job::{Job, Transport, tests};
 
@@ -213,21 +213,21 @@ fn a_call_that_cuda_refuses_fails_the_group(transport: Transport) {
     });
 }
 
-tests!(a_refused_product_fails_the_group_and_ends_its_replays: peer, shm, nccl);
-fn a_refused_product_fails_the_group_and_ends_its_replays(transport: Transport) {
+tests!(a_refused_gemm_fails_the_group_and_ends_its_replays: peer, shm, nccl);
+fn a_refused_gemm_fails_the_group_and_ends_its_replays(transport: Transport) {
     let mut job = Job::new(transport, 2);
     job.settings.timeout = 2 * LIMIT;
     let case = Case::sum(1000, &[0, 1]);
     job.run(|rank| {
         // The input that is at an odd address.
-        for (factors, input, refusal) in
+        for (operand_type, input, refusal) in
             [(Bf16, 0, "cannot use a at"), (Fp8, 2, "cannot use a scale at")]
         {
             rank.renew();
             let (mut replay, _plugin) = Replay::capture(rank, &case);
             if rank.rank == 0 {
-                let product = Product::new(false, (factors, Bf16), [1, 16, 16], &case.group);
-                let (mut plugin, mut staged) = product.stage(rank);
+                let gemm = Gemm::new(false, (operand_type, Bf16), [1, 16, 16], &case.group);
+                let (mut plugin, mut staged) = gemm.stage(rank);
                 staged.inputs[input] = rank.arena.place(staged.inputs[input].desc, None, 1);
                 assert_fails(staged.enqueue(&mut plugin, rank.stream()), &[refusal]);
                 let (staged, start) = (replay.start(rank), Instant::now());

@@ -16,7 +16,7 @@ use crate::numbers::{E4M3, decode, encode, float, mix, rounding, widen};
 use crate::rank::{Outputs, Rank, Staged, Verdict};
 use crate::reference::{verify_normalised, verify_quantised};
 
-/// The types of the factors and of the product.
+/// The types of a and w, and of the result.
 const TYPES: [(DataType, DataType); 8] = [
     (Fp32, Fp32),
     (Fp16, Fp16),
@@ -32,58 +32,58 @@ const PERIOD: usize = 61;
 const SCALES: [f32; 2] = [0.75, 0.125];
 
 #[derive(Clone)]
-pub struct Product {
-    /// The collective, whose x the product replaces. Its `norm.has_bias` holds for both plugins.
+pub struct Gemm {
+    /// The collective, whose x the GEMM replaces. Its `norm.has_bias` holds for both plugins.
     pub case: Case,
-    factors: DataType,
+    operand_type: DataType,
     /// K on even ranks. Odd ranks have twice that.
-    depth: usize,
+    k: usize,
 }
 
-impl Product {
+impl Gemm {
     pub fn new(is_norm: bool, types: (DataType, DataType), mkh: [usize; 3], group: &[u32]) -> Self {
-        let ([rows, depth, hidden], (factors, dtype)) = (mkh, types);
+        let ([rows, k, hidden], (operand_type, dtype)) = (mkh, types);
         let mut case = Case { has_norm: is_norm, ..Case::new(SUM, dtype, &[rows, hidden], group) };
         case.norm = Norm { same_residual: true, ..Norm::default() };
-        Self { case, factors, depth }
+        Self { case, operand_type, k }
     }
 
     pub fn plugin(&self, world_size: u32) -> Plugin {
         let Case { dtype, norm, .. } = self.case;
         let name = if self.case.has_norm { "GemmAllReduceRmsNorm" } else { "GemmAllReduce" };
         let mut own =
-            if dtype == self.factors { "".into() } else { format!("output_type={dtype}") };
+            if dtype == self.operand_type { "".into() } else { format!("output_type={dtype}") };
         own.extend((!self.case.has_norm && norm.has_bias).then_some(" has_bias=1"));
         own.extend(self.case.has_norm.then(|| self.case.own_fields()));
         self.case.context_of(name, &own, world_size)
     }
 
-    fn depth(&self, rank: u32) -> usize {
-        self.depth << (rank % 2)
+    fn k(&self, rank: u32) -> usize {
+        self.k << (rank % 2)
     }
 
     /// The first `rows` rows of a rank's a (0) or w (1), as bytes and as the values that they mean.
-    fn factor(&self, rank: u32, which: usize, rows: usize) -> (Vec<u8>, Vec<f32>) {
+    fn operand(&self, rank: u32, which: usize, rows: usize) -> (Vec<u8>, Vec<f32>) {
         let seed = self.case.seed << 8 | u64::from(64 + 2 * rank) | which as u64;
-        let values = (0..rows * self.depth(rank)).map(|index| float(mix(seed, index as u64)));
-        if self.factors != Fp8 {
-            let bytes = encode(self.factors, values);
-            return (bytes.clone(), decode(self.factors, &bytes));
+        let values = (0..rows * self.k(rank)).map(|index| float(mix(seed, index as u64)));
+        if self.operand_type != Fp8 {
+            let bytes = encode(self.operand_type, values);
+            return (bytes.clone(), decode(self.operand_type, &bytes));
         }
         let meaning = |x: f32| E4M3.magnitude(E4M3.code(x.abs())).copysign(x) * SCALES[which];
         values.map(|value| (E4M3.code(value), meaning(value))).unzip()
     }
 
     pub fn inputs(&self, rank: u32) -> Vec<(TensorDesc, Vec<u8>)> {
-        let (case, depth) = (&self.case, self.depth(rank));
+        let (case, k) = (&self.case, self.k(rank));
         let (rows, hidden) = (case.dims[0], case.dims[1]);
-        let mut a = self.factor(rank, 0, PERIOD).0.repeat(rows.div_ceil(PERIOD));
-        a.truncate(self.factors.bytes(rows * depth));
+        let mut a = self.operand(rank, 0, PERIOD).0.repeat(rows.div_ceil(PERIOD));
+        a.truncate(self.operand_type.bytes(rows * k));
         let mut inputs = vec![
-            (desc(self.factors, &[rows, depth]), a),
-            (desc(self.factors, &[hidden, depth]), self.factor(rank, 1, hidden).0),
+            (desc(self.operand_type, &[rows, k]), a),
+            (desc(self.operand_type, &[hidden, k]), self.operand(rank, 1, hidden).0),
         ];
-        if self.factors == Fp8 {
+        if self.operand_type == Fp8 {
             inputs.extend(SCALES.map(|scale| (desc(Fp32, &[]), encode(Fp32, [scale]))));
         }
         if case.has_norm {
@@ -111,7 +111,7 @@ impl Product {
         let rounded =
             (sums + 1 + usize::from(case.norm.has_bias)) as f64 * f64::from(rounding(case.dtype));
         // Tensor cores keep about 14 bits of FP8 sums between their steps in fp32.
-        let accumulated = if self.factors == Fp8 { 2.5e-4 } else { 2e-6 };
+        let accumulated = if self.operand_type == Fp8 { 2.5e-4 } else { 2e-6 };
         let bias = |index: usize| match case.norm.has_bias {
             true => f64::from(widen(case.dtype, case.bias(rank, index % hidden))),
             false => 0.0,
@@ -119,11 +119,10 @@ impl Product {
         let biases = (0..PERIOD.min(case.dims[0]) * hidden).map(bias);
         let mut totals: Vec<_> = biases.map(|bias| (bias, rounded * bias.abs() + 1e-7)).collect();
         for &rank in &case.group {
-            let (a, w) = (self.factor(rank, 0, PERIOD).1, self.factor(rank, 1, hidden).1);
-            let depth = self.depth(rank);
+            let (a, w) = (self.operand(rank, 0, PERIOD).1, self.operand(rank, 1, hidden).1);
+            let k = self.k(rank);
             for (index, (total, slack)) in totals.iter_mut().enumerate() {
-                let pairs =
-                    a[index / hidden * depth..][..depth].iter().zip(&w[index % hidden * depth..]);
+                let pairs = a[index / hidden * k..][..k].iter().zip(&w[index % hidden * k..]);
                 let terms = pairs.map(|(&a, &w)| f64::from(a) * f64::from(w));
                 let part: f64 = terms.clone().sum();
                 *total += part;
@@ -186,39 +185,39 @@ impl Product {
     }
 }
 
-impl fmt::Display for Product {
+impl fmt::Display for Gemm {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let (Self { case, factors, depth }, bias) = (self, self.case.norm.has_bias);
-        write!(f, "{factors} product with K {depth} and bias {bias}, then {case}")
+        let (Self { case, operand_type, k }, bias) = (self, self.case.norm.has_bias);
+        write!(f, "{operand_type} GEMM with K {k} and bias {bias}, then {case}")
     }
 }
 
-fn table(group: &[u32]) -> Vec<Product> {
-    let mut products = Vec::new();
+fn table(group: &[u32]) -> Vec<Gemm> {
+    let mut gemms = Vec::new();
     for (row, types) in TYPES.into_iter().enumerate() {
         let odd = if types.0 == Fp8 { [5, 0, 48] } else { [5, row % 2 * 33, 101] };
         let sizes = [0, 1, 7, 128, 4096].map(|rows| [rows, 32, 48]).into_iter().chain([odd]);
         for mkh in sizes {
             for is_norm in [false, true] {
-                let mut product = Product::new(is_norm, types, mkh, group);
-                product.case.seed = products.len() as u64;
-                product.case.norm.has_bias = mix(group.len() as u64, product.case.seed) & 1 == 1;
-                products.push(product);
+                let mut gemm = Gemm::new(is_norm, types, mkh, group);
+                gemm.case.seed = gemms.len() as u64;
+                gemm.case.norm.has_bias = mix(group.len() as u64, gemm.case.seed) & 1 == 1;
+                gemms.push(gemm);
             }
         }
     }
-    products
+    gemms
 }
 
 tests!(every_type_and_batch_matches_fp64: host, peer, shm, nccl);
 fn every_type_and_batch_matches_fp64(transport: Transport) {
     let check = |rank: &mut Rank, group: &[u32]| {
         rank.meet(group);
-        for product in table(group) {
+        for gemm in table(group) {
             if transport != Transport::Host {
-                product.check(rank, true);
+                gemm.check(rank, true);
             }
-            product.check(rank, false);
+            gemm.check(rank, false);
         }
     };
     let splits: [&[&[u32]]; 3] = [
@@ -227,7 +226,7 @@ fn every_type_and_batch_matches_fp64(transport: Transport) {
         &[&[1, 0], &[2, 3, 4, 5, 6, 7]],
     ];
     if transport.has_kernels() {
-        // In one CUDA context, a group's product could get between another's waiting grids.
+        // In one CUDA context, a group's GEMM could get between another's waiting grids.
         for group in splits.concat() {
             let lowest = group.iter().min().unwrap();
             let group: Vec<_> = group.iter().map(|rank| rank - lowest).collect();
@@ -242,15 +241,15 @@ fn every_type_and_batch_matches_fp64(transport: Transport) {
     });
 }
 
-tests!(large_products_are_normalised_and_quantised: host, peer, shm, nccl);
-fn large_products_are_normalised_and_quantised(transport: Transport) {
+tests!(large_gemms_are_normalised_and_quantised: host, peer, shm, nccl);
+fn large_gemms_are_normalised_and_quantised(transport: Transport) {
     // On NCCL, a little more than its window holds.
     let rows = if transport == Transport::Nccl { 4096 + 3 } else { 300 };
     Job::new(transport, 2).run(|rank| {
         rank.meet(&[0, 1]);
-        let product = Product::new(true, (Bf16, Fp32), [rows, 16, 4096], &[0, 1]);
-        product.check_quantised(rank, transport.has_kernels());
-        let mut plain = Product::new(false, (Bf16, Fp32), [rows, 16, 4096], &[0, 1]);
+        let gemm = Gemm::new(true, (Bf16, Fp32), [rows, 16, 4096], &[0, 1]);
+        gemm.check_quantised(rank, transport.has_kernels());
+        let mut plain = Gemm::new(false, (Bf16, Fp32), [rows, 16, 4096], &[0, 1]);
         plain.case.norm.has_bias = true;
         plain.check(rank, transport != Transport::Host);
     });
@@ -259,8 +258,8 @@ fn large_products_are_normalised_and_quantised(transport: Transport) {
 /// Traces both plugins, the first of them as the channel's first call, and counts their copies.
 fn check_copies(rank: &mut Rank, has_window: bool) {
     for is_norm in [true, false] {
-        let product = Product::new(is_norm, (Bf16, Bf16), [128, 512, 1024], &[0, 1]);
-        let ((mut plugin, staged), stream) = (product.stage(rank), rank.stream());
+        let gemm = Gemm::new(is_norm, (Bf16, Bf16), [128, 512, 1024], &[0, 1]);
+        let ((mut plugin, staged), stream) = (gemm.stage(rank), rank.stream());
         let work = trace(stream, || staged.enqueue(&mut plugin, stream).unwrap());
         if rank.rank == 0 {
             note(format_args!("{}: {work:?}", plugin.operation().name()));
@@ -279,12 +278,12 @@ fn check_copies(rank: &mut Rank, has_window: bool) {
         let later = work[sum + 1..].iter().filter(|name| !name.contains("_norm_"));
         assert!(later.eq(expected), "{work:?}");
         drop(plugin);
-        product.check(rank, false);
+        gemm.check(rank, false);
     }
 }
 
-tests!(nothing_is_copied_between_product_and_sum: peer, shm, nccl);
-fn nothing_is_copied_between_product_and_sum(transport: Transport) {
+tests!(nothing_is_copied_between_gemm_and_sum: peer, shm, nccl);
+fn nothing_is_copied_between_gemm_and_sum(transport: Transport) {
     let job = Job::new(transport, 2).in_processes();
     // NCCL has windows only between the GPUs of one machine.
     let has_window = transport == Transport::Nccl && nccl_shares_gpus();
@@ -312,19 +311,19 @@ fn ranks_that_disagree_on_the_batch_get_an_error(transport: Transport) {
     Job::new(transport, 2).in_processes().run(|rank| {
         let rows = 7 + rank.rank as usize;
         let (mut plugin, staged) =
-            Product::new(true, (Bf16, Bf16), [rows, 32, 48], &[0, 1]).stage(rank);
+            Gemm::new(true, (Bf16, Bf16), [rows, 32, 48], &[0, 1]).stage(rank);
         let status = staged.enqueue(&mut plugin, rank.stream()).and(rank.finish());
         assert_fails(status, &["call 1,", "of bf16 [7, 48]", "of bf16 [8, 48]"]);
         rank.verify_poisoned(&staged).unwrap();
     });
 }
 
-tests!(a_product_on_one_rank_alone_is_an_error: host, peer, shm, nccl);
-fn a_product_on_one_rank_alone_is_an_error(transport: Transport) {
+tests!(a_gemm_on_one_rank_alone_is_an_error: host, peer, shm, nccl);
+fn a_gemm_on_one_rank_alone_is_an_error(transport: Transport) {
     Job::new(transport, 2).in_processes().run(|rank| {
-        let product = Product::new(true, (Bf16, Bf16), [7, 32, 48], &[0, 1]);
+        let gemm = Gemm::new(true, (Bf16, Bf16), [7, 32, 48], &[0, 1]);
         let (mut plugin, staged) =
-            if rank.rank == 0 { product.stage(rank) } else { rank.prepare(&product.case) };
+            if rank.rank == 0 { gemm.stage(rank) } else { rank.prepare(&gemm.case) };
         let status = staged.enqueue(&mut plugin, rank.stream()).and(rank.finish());
         assert_fails(status, &[" GemmAllReduceRmsNorm of bf16", " AllReduceRmsNorm of bf16"]);
         rank.verify_poisoned(&staged).unwrap();
@@ -336,9 +335,9 @@ fn each_rank_adds_its_own_bias(transport: Transport) {
     Job::new(transport, 3).run(|rank| {
         rank.meet(&[0, 1, 2]);
         for (is_norm, rows) in [(false, 1), (false, 2000), (true, 1), (true, 2000)] {
-            let mut product = Product::new(is_norm, (Fp16, Fp16), [rows, 32, 101], &[2, 0, 1]);
-            product.case.norm = Norm { has_bias: true, ..Norm::default() };
-            product.check(rank, transport != Transport::Host);
+            let mut gemm = Gemm::new(is_norm, (Fp16, Fp16), [rows, 32, 101], &[2, 0, 1]);
+            gemm.case.norm = Norm { has_bias: true, ..Norm::default() };
+            gemm.check(rank, transport != Transport::Host);
         }
     });
 }
@@ -346,9 +345,9 @@ fn each_rank_adds_its_own_bias(transport: Transport) {
 tests!(a_bias_on_one_rank_alone_is_an_error: host, peer, shm, nccl);
 fn a_bias_on_one_rank_alone_is_an_error(transport: Transport) {
     Job::new(transport, 2).in_processes().run(|rank| {
-        let mut product = Product::new(false, (Bf16, Bf16), [7, 32, 48], &[0, 1]);
-        product.case.norm.has_bias = rank.rank == 1;
-        let (mut plugin, staged) = product.stage(rank);
+        let mut gemm = Gemm::new(false, (Bf16, Bf16), [7, 32, 48], &[0, 1]);
+        gemm.case.norm.has_bias = rank.rank == 1;
+        let (mut plugin, staged) = gemm.stage(rank);
         let status = staged.enqueue(&mut plugin, rank.stream()).and(rank.finish());
         assert_fails(status, &["tag 0)", "tag 0, with a bias)"]);
         rank.verify_poisoned(&staged).unwrap();

@@ -138,24 +138,24 @@ impl Job {
     pub fn run(&self, work: impl Fn(&mut Rank) + Sync) {
         thread_local!(static JOBS: Cell<u32> = const { Cell::new(0) });
         let number = JOBS.replace(JOBS.get() + 1).to_string();
-        let take_part = |venue: &str, rank| {
-            let mut rank = Rank::new(self, venue, rank);
+        let take_part = |rendezvous: &str, rank| {
+            let mut rank = Rank::new(self, rendezvous, rank);
             work(&mut rank);
             rank.end();
         };
-        let venue = unique_name();
+        let rendezvous = unique_name();
         let role = role().unwrap_or_default();
-        if let ["job", job, venue, rank] = role.split(' ').collect::<Vec<_>>()[..] {
+        if let ["job", job, rendezvous, rank] = role.split(' ').collect::<Vec<_>>()[..] {
             if job == number {
-                take_part(venue, rank.parse().unwrap());
+                take_part(rendezvous, rank.parse().unwrap());
                 pass();
             }
         } else if self.has_processes {
-            let start = |rank| Self::start(&format!("job {number} {venue} {rank}"), rank);
+            let start = |rank| Self::start(&format!("job {number} {rendezvous} {rank}"), rank);
             let processes: Vec<_> = (0..self.size).map(start).collect();
             processes.into_iter().for_each(Process::assert_passes);
         } else {
-            each_rank(self.size, |rank| take_part(&venue, rank));
+            each_rank(self.size, |rank| take_part(&rendezvous, rank));
         }
     }
 

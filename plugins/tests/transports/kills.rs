@@ -105,8 +105,8 @@ impl Kill {
         Ok(())
     }
 
-    fn be_victim(&self, venue: &str) -> ! {
-        let mut rank = Rank::waiting(&self.job, venue, self.victim, AHEAD * LIMIT);
+    fn be_victim(&self, rendezvous: &str) -> ! {
+        let mut rank = Rank::waiting(&self.job, rendezvous, self.victim, AHEAD * LIMIT);
         let _ = self.take_part(&mut rank);
         rank.forget_world();
         thread::sleep(LIMIT);
@@ -114,9 +114,10 @@ impl Kill {
     }
 
     /// How long the survivors took to notice.
-    fn survive(&self, venue: &str, mut victim: Process) -> Duration {
+    fn survive(&self, rendezvous: &str, mut victim: Process) -> Duration {
         let survivor = |index| {
-            let mut rank = Rank::new(&self.job, venue, index + u32::from(index >= self.victim));
+            let mut rank =
+                Rank::new(&self.job, rendezvous, index + u32::from(index >= self.victim));
             let end = (self.take_part(&mut rank).unwrap_err(), Instant::now());
             rank.forget_world();
             end
@@ -154,15 +155,16 @@ fn call(rank: &mut Rank, case: &Case) -> Result<()> {
 
 tests!(no_hang_no_wrong_sum_and_no_leftover: host, peer, shm, nccl);
 fn no_hang_no_wrong_sum_and_no_leftover(transport: Transport) {
-    if let ["victim", number, venue] = role().unwrap_or_default().split(' ').collect::<Vec<_>>()[..]
+    if let ["victim", number, rendezvous] =
+        role().unwrap_or_default().split(' ').collect::<Vec<_>>()[..]
     {
-        Kill::new(transport, number.parse().unwrap()).be_victim(venue);
+        Kill::new(transport, number.parse().unwrap()).be_victim(rendezvous);
     }
     let count = transport.pick([200, 20, 4]);
     let start = |number| {
-        let (kill, venue) = (Kill::new(transport, number), unique_name());
+        let (kill, rendezvous) = (Kill::new(transport, number), unique_name());
         // The survivor is the host `rank-0` to NCCL.
-        (Job::start(&format!("victim {number} {venue}"), 1), kill, venue)
+        (Job::start(&format!("victim {number} {rendezvous}"), 1), kill, rendezvous)
     };
     alone(|| {
         let (mut waiting, mut slowest) = (VecDeque::new(), Duration::ZERO);
@@ -172,8 +174,8 @@ fn no_hang_no_wrong_sum_and_no_leftover(transport: Transport) {
             let end = if number < count / 10 { count / 10 } else { count };
             let ahead = if transport == Transport::Host { 1 } else { AHEAD as usize };
             waiting.extend((number + waiting.len()..end.min(number + ahead)).map(start));
-            let (victim, kill, venue) = waiting.pop_front().unwrap();
-            slowest = slowest.max(kill.survive(&venue, victim));
+            let (victim, kill, rendezvous) = waiting.pop_front().unwrap();
+            slowest = slowest.max(kill.survive(&rendezvous, victim));
         };
         match transport {
             Transport::Nccl => (0..count).for_each(cycle),

@@ -14,7 +14,7 @@ use crate::numbers::mix;
 use crate::process::{as_copy, copy};
 
 /// A job on one machine, and one that meets over TCP.
-pub fn venues() -> ([String; 2], Directory) {
+pub fn all_rendezvous() -> ([String; 2], Directory) {
     let directory = Directory::host("127.0.0.1:0", "secret").unwrap();
     ([unique_name(), directory.address().to_string()], directory)
 }
@@ -59,11 +59,11 @@ fn settings_and_sizes_that_differ_are_shown_to_both_sides() {
 
 #[test]
 fn of_two_claims_to_a_rank_one_is_refused() {
-    let (venues, _directory) = venues();
-    for venue in venues {
+    let (all_rendezvous, _directory) = all_rendezvous();
+    for rendezvous in all_rendezvous {
         let (sender, refusals) = mpsc::channel();
         thread::scope(|scope| {
-            for (sender, world) in [(); 2].map(|()| (sender.clone(), world_at(&venue, 0, 2))) {
+            for (sender, world) in [(); 2].map(|()| (sender.clone(), world_at(&rendezvous, 0, 2))) {
                 scope.spawn(move || match join(&world, 0, 2) {
                     Ok(channel) => assert_eq!(sum(&channel, 2, 1.0), Ok(3.0)),
                     Err(error) => sender.send(error).unwrap(),
@@ -71,30 +71,30 @@ fn of_two_claims_to_a_rank_one_is_refused() {
             }
             let refusal = refusals.recv_timeout(LIMIT).unwrap();
             assert_fails::<()>(Err(refusal), &["two processes claim rank 0"]);
-            take_part(&world_at(&venue, 1, 2), 1, 2);
+            take_part(&world_at(&rendezvous, 1, 2), 1, 2);
         });
     }
 }
 
 #[test]
 fn a_wrong_secret_is_refused_and_the_job_goes_on() {
-    let (venues, _directory) = venues();
-    for venue in venues {
+    let (all_rendezvous, _directory) = all_rendezvous();
+    for rendezvous in all_rendezvous {
         each_rank(2, |rank| {
             if rank == 1 {
                 let config =
-                    WorldConfig { secret: Some("guess".into()), ..config_at(&venue, 1, 2) };
+                    WorldConfig { secret: Some("guess".into()), ..config_at(&rendezvous, 1, 2) };
                 let world = World::with_settings(config, settings()).unwrap();
                 assert_fails(join(&world, 1, 2), &["another secret", "MDTRT_SECRET"]);
             }
-            take_part(&world_at(&venue, rank, 2), rank, 2);
+            take_part(&world_at(&rendezvous, rank, 2), rank, 2);
         });
     }
 }
 
 #[test]
 fn stray_connections_are_dropped_and_do_not_delay_the_job() {
-    let ([_, address], _directory) = venues();
+    let ([_, address], _directory) = all_rendezvous();
     let random = (0..5000).map(|index| mix(0, index) as u8).collect();
     let noise = [vec![], vec![9, 0], random, vec![0xff; 64], vec![0; 64]];
     let stray = |bytes: &Vec<u8>| {
@@ -114,7 +114,7 @@ fn stray_connections_are_dropped_and_do_not_delay_the_job() {
 #[test]
 fn strays_that_use_up_the_descriptors_do_not_delay_the_job() {
     if as_copy(|_| {
-        let ([_, address], _directory) = venues();
+        let ([_, address], _directory) = all_rendezvous();
         println!("hosting at {address}");
         io::stdin().read_line(&mut String::new()).unwrap();
     }) {
@@ -133,7 +133,7 @@ fn strays_that_use_up_the_descriptors_do_not_delay_the_job() {
 
 #[test]
 fn a_directory_serves_one_job_after_another() {
-    let ([_, address], _directory) = venues();
+    let ([_, address], _directory) = all_rendezvous();
     for _ in 0..2 {
         each_rank(2, |rank| take_part(&world_at(&address, rank, 2), rank, 2));
     }
@@ -141,11 +141,11 @@ fn a_directory_serves_one_job_after_another() {
 
 #[test]
 fn meetings_of_other_channels_and_groups_wait_side_by_side() {
-    let (venues, _directory) = venues();
+    let (all_rendezvous, _directory) = all_rendezvous();
     // Rank 0's partner and channel.
     let meetings = [(1, 0), (1, 1), (2, 0)];
-    for venue in venues {
-        let worlds = [0, 1, 2].map(|rank| world_at(&venue, rank, 3));
+    for rendezvous in all_rendezvous {
+        let worlds = [0, 1, 2].map(|rank| world_at(&rendezvous, rank, 3));
         let attend = |rank: u32, (partner, channel): (u32, u32)| {
             let key = ChannelKey { members: vec![0, partner], channel, ..key(rank, 3) };
             let met = worlds[rank as usize].channel(&key, Stream::DEFAULT).unwrap();

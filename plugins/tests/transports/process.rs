@@ -54,10 +54,10 @@ impl Process {
         Self(command.spawn().unwrap())
     }
 
-    pub fn rank(venue: &str, rank: u32, size: u32) -> Self {
+    pub fn rank(rendezvous: &str, rank: u32, size: u32) -> Self {
         let mut command = copy(&[], "rank");
         command.env(settings::RANK, rank.to_string()).env(settings::WORLD_SIZE, size.to_string());
-        Self::start(command.env(settings::RENDEZVOUS, venue).env(settings::SECRET, "secret"))
+        Self::start(command.env(settings::RENDEZVOUS, rendezvous).env(settings::SECRET, "secret"))
     }
 
     pub fn wait_for(&mut self, word: &str) {

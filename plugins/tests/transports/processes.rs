@@ -10,7 +10,7 @@ use nix::unistd::{ForkResult, Uid, fork, setuid};
 
 use crate::channels::*;
 use crate::job::note;
-use crate::meeting::venues;
+use crate::meeting::all_rendezvous;
 use crate::process::{Process, as_copy, copy};
 
 fn launched(size: u32) -> (World, u32) {
@@ -29,12 +29,12 @@ fn sixty_four_processes_meet() {
     if as_copy(|_| take_part_as_launched(64)) {
         return;
     }
-    let (venues, _directory) = venues();
-    for venue in venues {
+    let (all_rendezvous, _directory) = all_rendezvous();
+    for rendezvous in all_rendezvous {
         let start = Instant::now();
-        let ranks: Vec<_> = (0..64).map(|rank| Process::rank(&venue, rank, 64)).collect();
+        let ranks: Vec<_> = (0..64).map(|rank| Process::rank(&rendezvous, rank, 64)).collect();
         ranks.into_iter().for_each(Process::assert_passes);
-        note(format_args!("started, met at {venue} and ended in {:.2?}", start.elapsed()));
+        note(format_args!("started, met at {rendezvous} and ended in {:.2?}", start.elapsed()));
         assert!(start.elapsed() < LIMIT);
     }
 }
@@ -76,14 +76,14 @@ fn a_member_that_dies_during_the_meeting_is_noticed() {
     if as_copy(|_| take_part_as_launched(3)) {
         return;
     }
-    let (venues, _directory) = venues();
-    for venue in venues {
-        let world = world_at(&venue, 0, 3);
+    let (all_rendezvous, _directory) = all_rendezvous();
+    for rendezvous in all_rendezvous {
+        let world = world_at(&rendezvous, 0, 3);
         let waiter = thread::spawn(move || join(&world, 0, 3));
         // Nothing shows when the two have linked, so give each new victim longer.
         let mut life = Duration::from_millis(50);
         while !waiter.is_finished() {
-            let victim = Process::rank(&venue, 1, 3);
+            let victim = Process::rank(&rendezvous, 1, 3);
             thread::sleep(life);
             drop(victim);
             thread::sleep(life);
@@ -96,7 +96,7 @@ fn a_member_that_dies_during_the_meeting_is_noticed() {
 #[test]
 fn a_forked_child_does_not_close_its_parents_group_or_directory() {
     let forks = |_: &str| {
-        let (([_, address], directory), world) = (venues(), thread_world(settings()));
+        let (([_, address], directory), world) = (all_rendezvous(), thread_world(settings()));
         each_rank(2, |rank| take_part(&world, rank, 2));
         // SAFETY: the other threads are idle, so they hold no lock that the child needs.
         let ForkResult::Parent { child } = unsafe { fork() }.unwrap() else {
@@ -159,25 +159,25 @@ fn two_machines_meet_and_sum_needs_namespaces() {
 #[test]
 #[ignore = "needs root"]
 fn a_plain_user_runs_a_job_but_cannot_join_another_users_needs_root() {
-    let refused = |venue: &str, rank| {
+    let refused = |rendezvous: &str, rank| {
         let brief = Settings { connect_timeout: Duration::from_secs(1), ..settings() };
-        let world = World::with_settings(config_at(venue, rank, 2), brief).unwrap();
+        let world = World::with_settings(config_at(rendezvous, rank, 2), brief).unwrap();
         assert_fails(join(&world, rank, 2), &[]);
     };
-    if as_copy(|venue| {
+    if as_copy(|rendezvous| {
         setuid(Uid::from_raw(65534)).unwrap();
         // The other user's job of this name is not in the way.
-        each_rank(2, |rank| take_part(&world_at(venue, rank, 2), rank, 2));
-        refused(venue, 1);
+        each_rank(2, |rank| take_part(&world_at(rendezvous, rank, 2), rank, 2));
+        refused(rendezvous, 1);
     }) {
         return;
     }
     assert!(Uid::effective().is_root(), "only root can become another user");
-    let venue = unique_name();
+    let rendezvous = unique_name();
     thread::scope(|scope| {
-        scope.spawn(|| take_part(&world_at(&venue, 0, 2), 0, 2));
+        scope.spawn(|| take_part(&world_at(&rendezvous, 0, 2), 0, 2));
         // It has the name and the secret.
-        Process::start(&mut copy(&[], &venue)).assert_passes();
-        take_part(&world_at(&venue, 1, 2), 1, 2);
+        Process::start(&mut copy(&[], &rendezvous)).assert_passes();
+        take_part(&world_at(&rendezvous, 1, 2), 1, 2);
     });
 }

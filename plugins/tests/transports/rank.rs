@@ -26,7 +26,7 @@ pub struct Rank {
     pub job: Job,
     pub world: World,
     pub arena: Arena,
-    venue: String,
+    rendezvous: String,
     worlds: usize,
     /// A group in host memory, to keep the ranks in step. It fails if one of them panics.
     steps: (World, Channel),
@@ -53,20 +53,20 @@ impl Staged {
 }
 
 impl Rank {
-    pub fn new(job: &Job, venue: &str, rank: u32) -> Self {
-        Self::waiting(job, venue, rank, LIMIT)
+    pub fn new(job: &Job, rendezvous: &str, rank: u32) -> Self {
+        Self::waiting(job, rendezvous, rank, LIMIT)
     }
 
     /// Gives the other ranks `connect_timeout` to start.
-    pub fn waiting(job: &Job, venue: &str, rank: u32, connect_timeout: Duration) -> Self {
+    pub fn waiting(job: &Job, rendezvous: &str, rank: u32, connect_timeout: Duration) -> Self {
         let arena = Arena::new(job.transport.memory(), rank);
-        let config = config_at(&format!("{venue}-steps"), rank, job.size);
+        let config = config_at(&format!("{rendezvous}-steps"), rank, job.size);
         let settings = Settings { connect_timeout, ..channels::settings() };
         let world = World::with_settings(config, settings).unwrap();
         let steps = (world.clone(), join(&world, rank, job.size).unwrap());
-        let (job, venue) = (job.clone(), venue.into());
+        let (job, rendezvous) = (job.clone(), rendezvous.into());
         let mut this =
-            Self { rank, job, world, arena, venue, worlds: 0, steps, wrong: 0, breakdowns: 0 };
+            Self { rank, job, world, arena, rendezvous, worlds: 0, steps, wrong: 0, breakdowns: 0 };
         this.renew();
         this
     }
@@ -106,7 +106,7 @@ impl Rank {
     pub fn next_config(&mut self) -> WorldConfig {
         self.worlds += 1;
         let config =
-            config_at(&format!("{}-{}", self.venue, self.worlds), self.rank, self.job.size);
+            config_at(&format!("{}-{}", self.rendezvous, self.worlds), self.rank, self.job.size);
         WorldConfig { memory: self.transport().memory(), ..config }
     }
 

@@ -48,9 +48,9 @@ fn a_context_follows_its_tensors_as_they_move_and_change_shape(transport: Transp
     }
 }
 
-tests!(a_kept_roll_call_carries_the_new_tag: peer, shm);
-fn a_kept_roll_call_carries_the_new_tag(transport: Transport) {
-    // Between processes, a large grid on a second channel has a roll call.
+tests!(a_kept_arrival_barrier_carries_the_new_tag: peer, shm);
+fn a_kept_arrival_barrier_carries_the_new_tag(transport: Transport) {
+    // Between processes, a large grid on a second channel has an arrival barrier.
     let case = |rows, tag| Case { channel: 1, tag, ..Case::norm(rows, 8192, PAIR) };
     Job::new(transport, 2).in_processes().run(|rank| {
         rank.check(&case(300, 11));

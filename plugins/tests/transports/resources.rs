@@ -10,10 +10,10 @@ use nix::unistd::{Uid, setuid};
 use crate::case::Case;
 use crate::channels::{LIMIT, each_rank, take_part, world_at};
 use crate::cuda;
-use crate::gemm::Product;
+use crate::gemm::Gemm;
 use crate::graphs::Replay;
 use crate::job::{Job, Transport, tests};
-use crate::meeting::venues;
+use crate::meeting::all_rendezvous;
 use crate::process::{as_copy, pass, role};
 
 /// Whether this process has an NCCL communicator, open or closed, that is not freed yet.
@@ -87,8 +87,10 @@ tests!(two_hundred_cycles_leak_nothing: host, peer, shm);
 fn two_hundred_cycles_leak_nothing(transport: Transport) {
     let cycle = |number: usize| {
         if transport == Transport::Host {
-            let (venues, _directory) = venues();
-            each_rank(3, |rank| take_part(&world_at(&venues[number % 2], rank, 3), rank, 3));
+            let (all_rendezvous, _directory) = all_rendezvous();
+            each_rank(3, |rank| {
+                take_part(&world_at(&all_rendezvous[number % 2], rank, 3), rank, 3)
+            });
         } else {
             let case = Case::sum(100, &[0, 1]);
             Job::new(transport, 2).run(|rank| Replay::capture(rank, &case).0.check(rank));
@@ -99,11 +101,11 @@ fn two_hundred_cycles_leak_nothing(transport: Transport) {
 
 tests!(two_hundred_communicators_leak_nothing: nccl);
 fn two_hundred_communicators_leak_nothing(transport: Transport) {
-    let product = Product::new(false, (Bf16, Bf16), [8, 32, 48], &[0, 1]);
+    let gemm = Gemm::new(false, (Bf16, Bf16), [8, 32, 48], &[0, 1]);
     Job::new(transport, 2).run(|rank| {
         assert_no_leak(transport, 200, |_| {
-            rank.meet(&product.case.group);
-            product.check(rank, false);
+            rank.meet(&gemm.case.group);
+            gemm.check(rank, false);
             rank.renew();
         });
     });
@@ -175,7 +177,7 @@ fn a_process_exits_cleanly_while_and_after_nccl_frees(transport: Transport) {
     Job::new(transport, 4).run(|rank| {
         let group = rank.everyone();
         rank.meet(&group);
-        Product::new(false, (Bf16, Bf16), [8, 32, 48], &group).check(rank, true);
+        Gemm::new(false, (Bf16, Bf16), [8, 32, 48], &group).check(rank, true);
         // The driver lets go of a graph's resources on a thread of its own.
         thread::sleep(Duration::from_millis(200));
         rank.renew();

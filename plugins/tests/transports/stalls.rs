@@ -1,4 +1,4 @@
-//! A group that fails while a product's thread is held up. By then its communicator may be aborted,
+//! A group that fails while a gemm's thread is held up. By then its communicator may be aborted,
 //! so the thread must not go on to NCCL.
 
 use std::ffi::{c_int, c_void};
@@ -12,7 +12,7 @@ use mdtrt_comm::World;
 use nix::libc::{dl_iterate_phdr, dl_phdr_info};
 
 use crate::channels::{LIMIT, assert_fails};
-use crate::gemm::Product;
+use crate::gemm::Gemm;
 use crate::job::{Job, Transport, tests};
 use crate::process::role;
 
@@ -45,7 +45,7 @@ fn without_loader(mut work: impl FnMut()) {
     unsafe { dl_iterate_phdr(Some(once), (&raw mut work).cast()) };
 }
 
-/// Stalls the thread that announces the window, whose next step is the product.
+/// Stalls the thread that announces the window, whose next step is the gemm.
 struct SlowLog(World, Mutex<Option<usize>>);
 
 impl log::Log for SlowLog {
@@ -62,7 +62,7 @@ impl log::Log for SlowLog {
     fn flush(&self) {}
 }
 
-/// `run` gets a product to call, and returns what its `stall` did.
+/// `run` gets a gemm to call, and returns what its `stall` did.
 fn check(transport: Transport, run: fn(&World, &mut dyn FnMut()) -> usize) {
     if role().is_some() {
         // SAFETY: a copy runs this test alone, and has started neither CUDA nor a world.
@@ -77,11 +77,9 @@ fn check(transport: Transport, run: fn(&World, &mut dyn FnMut()) -> usize) {
     job.settings.timeout = LIMIT / 2;
     job.run(|rank| {
         rank.meet(&[0, 1]);
-        let (mut plugin, staged) =
-            Product::new(false, (Bf16, Bf16), [8, 32, 48], &[0, 1]).stage(rank);
-        let mut product =
-            || assert_fails(staged.enqueue(&mut plugin, rank.stream()), &["timed out"]);
-        let calls = [run(&rank.world, &mut product), nccl_calls()];
+        let (mut plugin, staged) = Gemm::new(false, (Bf16, Bf16), [8, 32, 48], &[0, 1]).stage(rank);
+        let mut gemm = || assert_fails(staged.enqueue(&mut plugin, rank.stream()), &["timed out"]);
+        let calls = [run(&rank.world, &mut gemm), nccl_calls()];
         fs::remove_file(nccl_log()).unwrap();
         assert!(calls[0] > 0, "NCCL's log does not show the calls of its set-up");
         assert_eq!(calls[0], calls[1], "NCCL was called after the group had failed");
@@ -90,7 +88,7 @@ fn check(transport: Transport, run: fn(&World, &mut dyn FnMut()) -> usize) {
 
 tests!(a_failure_while_cublaslt_loads_keeps_the_call_from_nccl: nccl);
 fn a_failure_while_cublaslt_loads_keeps_the_call_from_nccl(transport: Transport) {
-    check(transport, |world, product| {
+    check(transport, |world, gemm| {
         let (held, is_held) = mpsc::channel();
         let mut calls = 0;
         thread::scope(|scope| {
@@ -101,7 +99,7 @@ fn a_failure_while_cublaslt_loads_keeps_the_call_from_nccl(transport: Transport)
                 });
             });
             is_held.recv().unwrap();
-            product();
+            gemm();
         });
         calls
     });
@@ -109,11 +107,11 @@ fn a_failure_while_cublaslt_loads_keeps_the_call_from_nccl(transport: Transport)
 
 tests!(a_failure_while_the_product_is_queued_keeps_the_call_from_nccl: nccl);
 fn a_failure_while_the_product_is_queued_keeps_the_call_from_nccl(transport: Transport) {
-    check(transport, |world, product| {
+    check(transport, |world, gemm| {
         let slow = Box::leak(Box::new(SlowLog(world.clone(), Mutex::default())));
         log::set_logger(slow).unwrap();
         log::set_max_level(log::LevelFilter::Info);
-        product();
+        gemm();
         slow.1.lock().unwrap().expect("the window is announced")
     });
 }

@@ -10,7 +10,7 @@ use mdtrt_plugins::{Plugin, connect};
 use crate::case::Case;
 use crate::channels::{assert_fails, key};
 use crate::cuda::{foreign_stream, is_idle, synchronise};
-use crate::gemm::Product;
+use crate::gemm::Gemm;
 use crate::job::{Job, Transport, tests};
 use crate::rank::{Rank, Staged};
 
@@ -118,20 +118,20 @@ fn ends_soon(stream: Stream) -> bool {
 tests!(engines_with_large_kernels_run_in_opposite_orders: peer, shm);
 fn engines_with_large_kernels_run_in_opposite_orders(transport: Transport) {
     Job::new(transport, 2).in_processes().run(|rank| {
-        // An engine is a product, whose blocks need whole multiprocessors, and then a large norm.
+        // An engine is a GEMM, whose blocks need whole multiprocessors, and then a large norm.
         let engine = |channel| {
-            let mut product = Product::new(false, (Bf16, Bf16), [1024, 512, 1024], &[rank.rank]);
-            product.case.channel = channel;
-            (product, Case { channel, ..Case::norm(300, 8192, &[0, 1]) })
+            let mut gemm = Gemm::new(false, (Bf16, Bf16), [1024, 512, 1024], &[rank.rank]);
+            gemm.case.channel = channel;
+            (gemm, Case { channel, ..Case::norm(300, 8192, &[0, 1]) })
         };
         let engines = [0, 1].map(engine);
         let mut plugins = engines.each_ref().map(|(it, norm)| [it.plugin(2), rank.plugin(norm)]);
         connect(&rank.world, None, rank.stream()).unwrap();
         let staged = [0, 1].map(|it| {
-            let ((product, norm), plugins) = (&engines[it], &plugins[it]);
-            let inputs = product.inputs(rank.rank);
-            let product = rank.stage_inputs(product.case.clone(), &inputs, &plugins[0]);
-            [product, rank.stage(norm.clone(), &plugins[1])]
+            let ((gemm, norm), plugins) = (&engines[it], &plugins[it]);
+            let inputs = gemm.inputs(rank.rank);
+            let gemm = rank.stage_inputs(gemm.case.clone(), &inputs, &plugins[0]);
+            [gemm, rank.stage(norm.clone(), &plugins[1])]
         });
         rank.arena.upload();
         let streams = rank.arena.streams;

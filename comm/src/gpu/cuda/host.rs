@@ -14,22 +14,22 @@ use rustix::io::Errno;
 use rustix::mm::{Advice, MapFlags, ProtFlags, madvise, mmap, munmap};
 use rustix::process::{Resource, getrlimit};
 
-use super::{Context, driver};
+use super::{CudaContext, driver};
 use crate::{Error, Result};
 
 /// A range of host memory that is pinned, and mapped for one context's GPU.
 struct Registration {
     host: usize,
     address: u64,
-    context: Context,
+    context: CudaContext,
 }
 
 impl Registration {
     /// # Safety
     /// The range must be whole pages that outlive the result.
-    unsafe fn new(context: Context, host: *mut c_void, bytes: usize) -> Result<Self> {
+    unsafe fn new(context: CudaContext, host: *mut c_void, bytes: usize) -> Result<Self> {
         // SAFETY: the caller's promise, and the driver writes one address.
-        context.aside(|| unsafe {
+        context.with_relaxed_capture(|| unsafe {
             driver!(cuMemHostRegister_v2(host, bytes, sys::CU_MEMHOSTREGISTER_DEVICEMAP))?;
             let mut this = Self { host: host as usize, address: 0, context };
             driver!(cuMemHostGetDevicePointer_v2(&mut this.address, host, 0))?;
@@ -42,7 +42,7 @@ impl Drop for Registration {
     fn drop(&mut self) {
         let host = self.host as *mut c_void;
         // SAFETY: `new` registered the range, and whoever launches kernels keeps it until they end.
-        let _ = self.context.aside(|| unsafe { driver!(cuMemHostUnregister(host)) });
+        let _ = self.context.with_relaxed_capture(|| unsafe { driver!(cuMemHostUnregister(host)) });
     }
 }
 
@@ -77,7 +77,7 @@ impl Words {
 }
 
 impl HostPage {
-    pub fn new(context: Context) -> Result<Self> {
+    pub fn new(context: CudaContext) -> Result<Self> {
         let words = Arc::new(Words([const { AtomicU32::new(0) }; 1024]));
         let host = Arc::as_ptr(&words).cast_mut().cast();
         // SAFETY: the page outlives the registration.
@@ -105,7 +105,7 @@ pub(crate) struct HostMapping {
 
 impl HostMapping {
     /// Zeroed memory near the context's GPU. The descriptor lets others map it.
-    pub fn allocate(context: Context, bytes: usize) -> Result<(Self, OwnedFd)> {
+    pub fn allocate(context: CudaContext, bytes: usize) -> Result<(Self, OwnedFd)> {
         let bytes = whole_pages(bytes);
         // Passing this limit would kill the process.
         if getrlimit(Resource::Fsize).current.is_some_and(|limit| limit < bytes as u64) {
@@ -126,12 +126,12 @@ impl HostMapping {
     }
 
     /// Maps another member's allocation of `bytes`.
-    pub fn import(descriptor: &OwnedFd, bytes: usize, context: Context) -> Result<Self> {
+    pub fn import(descriptor: &OwnedFd, bytes: usize, context: CudaContext) -> Result<Self> {
         Self::pin(context, Pages::map(descriptor, whole_pages(bytes))?)
     }
 
     /// Pages come into being here, so a lack of memory is an error and not a signal.
-    fn pin(context: Context, pages: Pages) -> Result<Self> {
+    fn pin(context: CudaContext, pages: Pages) -> Result<Self> {
         // SAFETY: the pages outlive the registration.
         let registration = unsafe { Registration::new(context, pages.start(), pages.bytes) }?;
         Ok(Self { registration, _pages: pages })

@@ -7,7 +7,7 @@ use std::ptr::without_provenance_mut;
 
 use cudarc::driver::sys::{self, CUmemAllocationHandleType};
 
-use super::{Context, Device, RelaxedCapture, driver};
+use super::{CudaContext, Device, RelaxedCapture, driver};
 use crate::{Buffer, Result, Stream};
 
 const DESCRIPTOR: CUmemAllocationHandleType =
@@ -15,7 +15,7 @@ const DESCRIPTOR: CUmemAllocationHandleType =
 
 /// Queues the setting of every byte of `buffer`.
 pub(crate) fn fill(buffer: Buffer, byte: u8, stream: Stream) -> Result<()> {
-    let _entered = Context::of(stream)?.enter()?;
+    let _entered = CudaContext::of(stream)?.enter()?;
     let address = buffer.address().addr() as u64;
     // SAFETY: a `Buffer` stays valid until the work queued for it has run.
     unsafe { driver!(cuMemsetD8Async(address, byte, buffer.len(), stream.raw().cast())) }
@@ -137,14 +137,14 @@ fn location(device: Device) -> sys::CUmemLocation {
 /// GPU memory that no other member maps. Dropping it waits for the whole context.
 pub(crate) struct Scratch {
     addresses: Range<u64>,
-    context: Context,
+    context: CudaContext,
 }
 
 impl Scratch {
-    pub fn new(context: Context, bytes: usize) -> Result<Self> {
+    pub fn new(context: CudaContext, bytes: usize) -> Result<Self> {
         let mut address = 0;
         // SAFETY: the driver writes one address.
-        context.aside(|| unsafe { driver!(cuMemAlloc_v2(&mut address, bytes)) })?;
+        context.with_relaxed_capture(|| unsafe { driver!(cuMemAlloc_v2(&mut address, bytes)) })?;
         Ok(Self { addresses: address..address + bytes as u64, context })
     }
 
@@ -156,6 +156,8 @@ impl Scratch {
 impl Drop for Scratch {
     fn drop(&mut self) {
         // SAFETY: the memory is ours, and whoever queues work on it keeps it until that ends.
-        let _ = self.context.aside(|| unsafe { driver!(cuMemFree_v2(self.addresses.start)) });
+        let _ = self
+            .context
+            .with_relaxed_capture(|| unsafe { driver!(cuMemFree_v2(self.addresses.start)) });
     }
 }

@@ -130,18 +130,18 @@ impl Device {
 
 /// The caller's CUDA context. mdtrt makes none of its own.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) struct Context {
+pub(crate) struct CudaContext {
     raw: sys::CUcontext,
     /// Unlike the handle, never reused after the context is destroyed.
     id: u64,
 }
 
 // SAFETY: any thread may make a context current.
-unsafe impl Send for Context {}
+unsafe impl Send for CudaContext {}
 // SAFETY: as above.
-unsafe impl Sync for Context {}
+unsafe impl Sync for CudaContext {}
 
-impl Context {
+impl CudaContext {
     /// The context that `stream` belongs to.
     pub fn of(stream: Stream) -> Result<Self> {
         open_driver()?;
@@ -179,7 +179,7 @@ impl Context {
 
     /// Runs `work` in this context, allowed to allocate and to wait even though a graph is being
     /// captured. Fails if the caller has destroyed the context, and with it our handles.
-    pub fn aside<T>(self, work: impl FnOnce() -> Result<T>) -> Result<T> {
+    pub fn with_relaxed_capture<T>(self, work: impl FnOnce() -> Result<T>) -> Result<T> {
         if Self::id_of(self.raw)? != self.id {
             return Err(Error::environment("the channel's CUDA context was destroyed"));
         }
@@ -227,7 +227,7 @@ impl Context {
     }
 }
 
-/// See [`Context::enter`].
+/// See [`CudaContext::enter`].
 pub(crate) struct Entered {
     pushed: bool,
     on_this_thread: PhantomData<*const ()>,

@@ -11,7 +11,7 @@ use cudarc::driver::sys::CUfunction_attribute::{
 use cudarc::driver::sys::{self, CUlaunchAttributeID};
 use mdtrt_kernels::{BLOCK_WARPS, CUDA_MAJOR, Kernel, LANES, variants};
 
-use super::{Context, driver};
+use super::{CudaContext, driver};
 use crate::{Error, Result, Stream, lock};
 
 /// The shape of a launch.
@@ -31,7 +31,7 @@ struct Function {
 
 /// Lives as long as its context, so a graph never outlives the kernels that it holds.
 pub(crate) struct Module {
-    context: Context,
+    context: CudaContext,
     functions: Vec<Function>,
     /// The shared memory of every block. Kernels that use less are padded to it, or the driver
     /// would set a multiprocessor up differently for them, in spite of [`carveout`].
@@ -48,18 +48,18 @@ unsafe impl Send for Module {}
 unsafe impl Sync for Module {}
 
 impl Module {
-    pub fn of(context: Context) -> Result<Arc<Self>> {
+    pub fn of(context: CudaContext) -> Result<Arc<Self>> {
         static LOADED: Mutex<Vec<Arc<Module>>> = Mutex::new(Vec::new());
         let mut loaded = lock(&LOADED);
         if let Some(module) = loaded.iter().find(|module| module.context == context) {
             return Ok(module.clone());
         }
-        let module = Arc::new(context.aside(|| Self::load(context))?);
+        let module = Arc::new(context.with_relaxed_capture(|| Self::load(context))?);
         loaded.push(module.clone());
         Ok(module)
     }
 
-    fn load(context: Context) -> Result<Self> {
+    fn load(context: CudaContext) -> Result<Self> {
         let mut module = null_mut();
         // SAFETY: the image is a static fatbin.
         unsafe { driver!(cuModuleLoadData(&mut module, mdtrt_kernels::image().as_ptr().cast())) }
@@ -101,7 +101,7 @@ impl Module {
         Ok(loaded)
     }
 
-    pub fn context(&self) -> Context {
+    pub fn context(&self) -> CudaContext {
         self.context
     }
 
@@ -156,7 +156,7 @@ impl Module {
 /// The percentage of a multiprocessor's shared memory that every kernel asks for. The driver would
 /// choose one for each block size, and a multiprocessor must be idle to change it: so a waiting
 /// kernel could keep out another channel's.
-fn carveout(context: Context) -> Result<i32> {
+fn carveout(context: CudaContext) -> Result<i32> {
     /// Enough for as many blocks as can be resident.
     const BYTES: i32 = 48 << 10;
     let all = sys::CUdevice_attribute::CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_MULTIPROCESSOR;

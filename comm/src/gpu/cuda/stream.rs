@@ -5,10 +5,10 @@ use std::ptr::null_mut;
 
 use cudarc::driver::sys::{self, CUresult, CUstreamCaptureStatus};
 
-use super::{Context, Mapping, driver};
+use super::{CudaContext, Mapping, driver};
 use crate::{Result, Stream};
 
-/// A stream for set-up, which waits for none of the caller's. Use it within [`Context::aside`].
+/// A stream for set-up, which waits for none of the caller's. Use it within [`CudaContext::with_relaxed_capture`].
 pub(crate) struct PrivateStream(sys::CUstream);
 
 impl PrivateStream {
@@ -62,7 +62,7 @@ impl Drop for PrivateStream {
 /// Marks a point in a stream.
 pub(crate) struct Event {
     raw: sys::CUevent,
-    context: Context,
+    context: CudaContext,
 }
 
 // SAFETY: the driver's event calls are thread-safe.
@@ -71,11 +71,11 @@ unsafe impl Send for Event {}
 unsafe impl Sync for Event {}
 
 impl Event {
-    pub fn new(context: Context) -> Result<Self> {
+    pub fn new(context: CudaContext) -> Result<Self> {
         let mut raw = null_mut();
         let flags = sys::CUevent_flags::CU_EVENT_DISABLE_TIMING as u32;
         // SAFETY: the driver writes one handle.
-        context.aside(|| unsafe { driver!(cuEventCreate(&mut raw, flags)) })?;
+        context.with_relaxed_capture(|| unsafe { driver!(cuEventCreate(&mut raw, flags)) })?;
         Ok(Self { raw, context })
     }
 
@@ -87,16 +87,18 @@ impl Event {
 
     /// Whether work before the mark may still run. None does in a failed or destroyed context.
     pub fn is_pending(&self) -> bool {
-        // SAFETY: `aside` has checked that the context, and so the event, still exists.
-        let state = self.context.aside(|| Ok(unsafe { sys::cuEventQuery(self.raw) }));
+        // SAFETY: `with_relaxed_capture` has checked that the context, and so the event, still exists.
+        let state =
+            self.context.with_relaxed_capture(|| Ok(unsafe { sys::cuEventQuery(self.raw) }));
         state == Ok(CUresult::CUDA_ERROR_NOT_READY)
     }
 }
 
 impl Drop for Event {
     fn drop(&mut self) {
-        // SAFETY: `aside` has checked that the context, and so the event, still exists.
-        let _ = self.context.aside(|| unsafe { driver!(cuEventDestroy_v2(self.raw)) });
+        // SAFETY: `with_relaxed_capture` has checked that the context, and so the event, still exists.
+        let _ =
+            self.context.with_relaxed_capture(|| unsafe { driver!(cuEventDestroy_v2(self.raw)) });
     }
 }
 

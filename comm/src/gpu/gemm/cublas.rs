@@ -66,11 +66,11 @@ functions! {
 /// All that the choice of an algorithm depends on.
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
 pub(super) struct Problem {
-    pub factors: DataType,
-    pub product: DataType,
+    pub operand_type: DataType,
+    pub result: DataType,
     /// M, K and H.
     pub sizes: [usize; 3],
-    /// Of a, w and the product.
+    /// Of a, w and the result.
     pub alignments: [u32; 3],
 }
 
@@ -78,7 +78,7 @@ pub(super) struct Problem {
 #[derive(Default)]
 struct Described {
     desc: Desc,
-    /// Of a, w and the product.
+    /// Of a, w and the result.
     layouts: [Layout; 3],
 }
 
@@ -153,8 +153,8 @@ impl Cublas {
 
     fn describe(&self, problem: &Problem, call: &Call, into: &mut Described) -> Result<()> {
         let (lt, Described { desc, layouts }) = (&self.functions, into);
-        let (Problem { factors, product, .. }, [m, k, h]) = (*problem, problem.sizes);
-        let matrices = [(factors, k, m), (factors, k, h), (product, h, m)];
+        let (Problem { operand_type, result, .. }, [m, k, h]) = (*problem, problem.sizes);
+        let matrices = [(operand_type, k, m), (operand_type, k, h), (result, h, m)];
         let (init_desc, set) =
             (lt.cublasLtMatmulDescInit_internal, lt.cublasLtMatmulDescSetAttribute);
         // SAFETY: each object has the size that is given, and each attribute its type.
@@ -177,7 +177,7 @@ impl Cublas {
     pub fn choose(&self, problem: &Problem, call: &Call) -> Result<Algorithm> {
         let (lt, mut described) = (&self.functions, Described::default());
         self.describe(problem, call, &mut described)?;
-        let Described { desc, layouts: [a, w, product] } = &described;
+        let Described { desc, layouts: [a, w, result] } = &described;
         let (wish, set) = (&mut Preference::default(), lt.cublasLtMatmulPreferenceSetAttribute);
         let (mut best, mut count) = (HeuristicResult::default(), 0);
         // SAFETY: as in `describe`. The heuristic writes at most one result, and its count.
@@ -189,7 +189,7 @@ impl Cublas {
                 self.set(set, wish, attribute, problem.alignments[tensor])?;
             }
             let (ask, handle) = (lt.cublasLtMatmulAlgoGetHeuristic, self.handle);
-            self.status(ask(handle, desc, w, a, product, product, wish, 1, &mut best, &mut count))?;
+            self.status(ask(handle, desc, w, a, result, result, wish, 1, &mut best, &mut count))?;
         }
         let none = "cuBLASLt has no algorithm; make K and H multiples of 16, or use MatMul";
         (count > 0).then_some(best.algorithm).ok_or_else(|| Error::environment(none))
@@ -210,7 +210,7 @@ impl Cublas {
         let mut described = Described::default();
         self.describe(problem, call, &mut described)?;
         let Described { desc, layouts: [a_layout, w_layout, layout] } = &described;
-        let product = call.address(Operand::X);
+        let result = call.address(Operand::X);
         // SAFETY: the caller's promise.
         self.status(unsafe {
             (self.functions.cublasLtMatmul)(
@@ -222,9 +222,9 @@ impl Cublas {
                 call.address(Operand::A),
                 a_layout,
                 &0.0,
-                product,
+                result,
                 layout,
-                product,
+                result,
                 layout,
                 algorithm,
                 workspace,

@@ -1,4 +1,4 @@
-//! The matrix product, on a GPU.
+//! The GEMM, on a GPU.
 
 mod cublas;
 
@@ -7,7 +7,7 @@ use std::sync::{Arc, Mutex};
 
 use cublas::{Algorithm, Cublas, Problem};
 
-use super::cuda::{Context, Module, fill};
+use super::cuda::{CudaContext, Module, fill};
 use crate::{Call, DataType, Error, Local, Operand, Result, Stream, lock};
 
 /// What NVIDIA advises for its newest GPUs.
@@ -16,7 +16,7 @@ pub(super) const WORKSPACE_BYTES: usize = 32 << 20;
 const MOST_CACHED: usize = 1 << 16;
 
 /// cuBLASLt in one context. Like a [`Module`], it lives as long as that.
-pub(super) struct Multiplier {
+pub(super) struct GemmRunner {
     module: Arc<Module>,
     cublas: Cublas,
     capability: (i32, i32),
@@ -24,28 +24,28 @@ pub(super) struct Multiplier {
     algorithms: Mutex<HashMap<Problem, Algorithm>>,
 }
 
-impl Multiplier {
-    /// Runs within [`Context::aside`].
+impl GemmRunner {
+    /// Runs within [`CudaContext::with_relaxed_capture`].
     pub fn of(module: &Arc<Module>) -> Result<Arc<Self>> {
-        static MADE: Mutex<Vec<Arc<Multiplier>>> = Mutex::new(Vec::new());
-        let (mut made, context): (_, Context) = (lock(&MADE), module.context());
-        if let Some(multiplier) = made.iter().find(|it| it.module.context() == context) {
-            return Ok(multiplier.clone());
+        static MADE: Mutex<Vec<Arc<GemmRunner>>> = Mutex::new(Vec::new());
+        let (mut made, context): (_, CudaContext) = (lock(&MADE), module.context());
+        if let Some(runner) = made.iter().find(|it| it.module.context() == context) {
+            return Ok(runner.clone());
         }
-        let multiplier = Arc::new(Self {
+        let runner = Arc::new(Self {
             module: module.clone(),
             cublas: Cublas::find()?,
             capability: context.device()?.capability()?,
             algorithms: Mutex::default(),
         });
-        made.push(multiplier.clone());
-        Ok(multiplier)
+        made.push(runner.clone());
+        Ok(runner)
     }
 
     /// Queues the GEMM of `call` into its x, which is not empty.
     ///
     /// # Safety
-    /// Runs within [`Context::aside`]. `call` must have been given a writable x. `workspace` must
+    /// Runs within [`CudaContext::with_relaxed_capture`]. `call` must have been given a writable x. `workspace` must
     /// have [`WORKSPACE_BYTES`] that only `stream` uses until this has run.
     pub unsafe fn queue(&self, call: &Call, workspace: u64, stream: Stream) -> Result<()> {
         let problem = self.problem(call)?;
@@ -72,8 +72,8 @@ impl Multiplier {
             )
         };
         Ok(Problem {
-            factors: gemm_type,
-            product: call.desc.dtype,
+            operand_type: gemm_type,
+            result: call.desc.dtype,
             sizes: [call.outer, k as usize, call.inner],
             alignments: [of("a", Operand::A)?, of("w", Operand::W)?, of("the output", Operand::X)?],
         })
@@ -85,8 +85,8 @@ impl Multiplier {
             return Ok(*algorithm);
         }
         let algorithm = self.cublas.choose(problem, call).map_err(|error| {
-            let (Problem { factors, product, .. }, [m, k, h]) = (problem, problem.sizes);
-            error.within(format_args!("{factors} [{m}, {k}] times [{h}, {k}] to {product}"))
+            let (Problem { operand_type, result, .. }, [m, k, h]) = (problem, problem.sizes);
+            error.within(format_args!("{operand_type} [{m}, {k}] times [{h}, {k}] to {result}"))
         })?;
         if algorithms.len() == MOST_CACHED {
             algorithms.clear();
@@ -96,12 +96,12 @@ impl Multiplier {
     }
 }
 
-fn check_capability(factors: DataType, (major, minor): (i32, i32)) -> Result<()> {
-    if factors != DataType::Fp8 || (major, minor) >= (8, 9) {
+fn check_capability(operand_type: DataType, (major, minor): (i32, i32)) -> Result<()> {
+    if operand_type != DataType::Fp8 || (major, minor) >= (8, 9) {
         return Ok(());
     }
     Err(Error::environment(format!(
-        "an FP8 product needs a GPU of sm_89 or later, and this is sm_{major}{minor}; give a and w \
+        "an FP8 GEMM needs a GPU of sm_89 or later, and this is sm_{major}{minor}; give a and w \
          in fp16 or bf16"
     )))
 }

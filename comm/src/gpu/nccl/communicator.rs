@@ -14,7 +14,7 @@ use crate::gpu::local::{copy, map};
 use crate::{Buffer, DataType, ReduceOp, Result, Stream, lock};
 
 const STAGING_BYTES: usize = 48 << 20;
-const _: () = assert!(STAGING_BYTES >= WORKSPACE_BYTES, "products use it as their workspace");
+const _: () = assert!(STAGING_BYTES >= WORKSPACE_BYTES, "GEMMs use it as their workspace");
 /// `ncclUint8`, for data that only moves.
 const BYTE: c_int = 1;
 
@@ -66,7 +66,7 @@ impl Communicator {
         let (members, index) = (self.scheduler.members as c_int, self.scheduler.index as c_int);
         let (nccl, handle, mut config) =
             (&self.nccl.functions, self.handle.as_ptr(), Config::BLOCKING);
-        self.module.context().aside(|| {
+        self.module.context().with_relaxed_capture(|| {
             // SAFETY: NCCL reads one configuration, and writes one handle.
             let code =
                 unsafe { (nccl.ncclCommInitRankConfig)(handle, members, id, index, &mut config) };
@@ -167,7 +167,7 @@ impl Communicator {
     pub unsafe fn abort(&self) {
         let nccl = &self.nccl.functions;
         // SAFETY: the caller's promise. NCCL ignores a null handle.
-        let _ = self.module.context().aside(|| unsafe {
+        let _ = self.module.context().with_relaxed_capture(|| unsafe {
             (nccl.ncclGroupStart)();
             self.nccl.status((nccl.ncclCommAbort)(self.handle()))
         });
@@ -180,7 +180,7 @@ impl Communicator {
     pub unsafe fn free(&self, was_aborted: bool) {
         let nccl = &self.nccl.functions;
         // SAFETY: the caller's promise.
-        let freed = self.module.context().aside(|| unsafe {
+        let freed = self.module.context().with_relaxed_capture(|| unsafe {
             self.nccl.status(lock(&self.window).close(self, was_aborted, || match was_aborted {
                 true => (nccl.ncclGroupEnd)(),
                 false => (nccl.ncclCommDestroy)(self.handle()),

@@ -124,5 +124,7 @@ pub(super) fn close(on: &Communicator) -> Result<()> {
 fn set_bytes(on: &Communicator, offset: usize, count: usize, byte: u8) -> Result<()> {
     // SAFETY: the bytes lie within the state, and the work ends before this returns.
     let bytes = unsafe { Buffer::new((on.guard_state + offset as u64) as *const _, count) };
-    on.module.context().aside(|| PrivateStream::new()?.complete(|it| fill(bytes, byte, it)))
+    on.module
+        .context()
+        .with_relaxed_capture(|| PrivateStream::new()?.complete(|it| fill(bytes, byte, it)))
 }

@@ -3,29 +3,29 @@
 mod communicator;
 mod exit;
 mod guard;
-mod keeper;
 mod library;
 mod monitor;
 mod progress;
 mod schedule;
+mod watchdog;
 mod window;
 
 use std::sync::{Arc, Mutex, Weak};
 
 use communicator::Communicator;
 use guard::Guard;
-use keeper::Kept;
 use library::Id;
 pub(crate) use library::Nccl;
 use mdtrt_kernels::{CopyParams, Route};
 use monitor::Monitor;
 use schedule::{Reduction, Step, Transfer};
+use watchdog::Watched;
 use window::WINDOW_BYTES;
 
 use super::cuda::Module;
-use super::gemm::Multiplier;
+use super::gemm::GemmRunner;
+use super::keep_alive::KeepAlive;
 use super::launch::Launch;
-use super::lease::Lease;
 use super::local::{add_bias, contiguous, copy};
 use super::plan::{Fabric, Planner};
 use super::{Gpu, agree};
@@ -35,12 +35,12 @@ use crate::transport::{StaleGraphs, Transport};
 use crate::{Buffer, Call, Error, Operand, ReduceOp, Result, Settings, Stream, lock, settings};
 
 pub(super) struct NcclTransport {
-    kept: Lease<Kept>,
+    watched: KeepAlive<Watched>,
     monitor: Arc<Monitor>,
     /// For the norm, which this member runs alone.
     planner: Planner,
     /// A communicator takes calls from one thread at a time.
-    turn: Mutex<()>,
+    lock: Mutex<()>,
 }
 
 impl NcclTransport {
@@ -56,7 +56,8 @@ impl NcclTransport {
         let (members, page) = (mesh.members().to_vec(), communicator.page.words());
         let monitor = Arc::new(Monitor::new(members, mesh.rank(), page, health.clone(), settings));
         let watch = mesh.watch(monitor.clone(), health)?;
-        let kept = Lease::new(module.context(), keeper::start(communicator, id, &monitor)?, watch)?;
+        let watched =
+            KeepAlive::new(module.context(), watchdog::start(communicator, id, &monitor)?, watch)?;
         let planner = Planner {
             members: 1,
             warps: gpu.resident_warps,
@@ -64,19 +65,19 @@ impl NcclTransport {
             fabric: Fabric::NvLink,
             oneshot_bytes: None,
         };
-        Ok(Self { kept, monitor, planner, turn: Mutex::default() })
+        Ok(Self { watched, monitor, planner, lock: Mutex::default() })
     }
 
     pub fn nccl(&self) -> &Nccl {
-        self.kept.resources().communicator.nccl()
+        self.watched.resources().communicator.nccl()
     }
 
     /// Queues all of `call` that lies between the guard's two kernels.
     ///
     /// # Safety
-    /// This must run in the thread's turn, within the lease and [`Context::aside`].
+    /// This must run under the lock, within the `KeepAlive` and [`CudaContext::with_relaxed_capture`].
     ///
-    /// [`Context::aside`]: super::cuda::Context::aside
+    /// [`CudaContext::with_relaxed_capture`]: super::cuda::CudaContext::with_relaxed_capture
     unsafe fn queue(
         &self,
         on: &Communicator,
@@ -85,7 +86,7 @@ impl NcclTransport {
         stream: Stream,
     ) -> Result<()> {
         // SAFETY: the caller's promise. The steps use the call's tensors, and the window and the
-        // staging buffer, which the lease keeps. Each user of those ends before the next begins.
+        // staging buffer, which the `KeepAlive` keeps. Each user of those ends before the next begins.
         unsafe {
             let is_fused = call.desc.fusion.is_some();
             let in_place = if is_fused { call.with_x(call.buffer(call.result())) } else { *call };
@@ -96,11 +97,11 @@ impl NcclTransport {
             if !call.desc.fusion.has_gemm || call.piece_bytes() == 0 {
                 return sum(guard, call);
             }
-            let (multiplier, workspace) = (Multiplier::of(&on.module)?, on.scheduler.staging.start);
+            let (runner, workspace) = (GemmRunner::of(&on.module)?, on.scheduler.staging.start);
             // Loading cuBLASLt or its kernels can outlast the notice that an abort gives.
             self.monitor.health.check()?;
             let multiply = |call: &Call| {
-                multiplier.queue(call, workspace, stream).and(self.monitor.health.check())
+                runner.queue(call, workspace, stream).and(self.monitor.health.check())
             };
             let window = lock(&on.window).open(on, call.group.members()[on.scheduler.index])?;
             let fitting = WINDOW_BYTES / call.run_bytes();
@@ -139,8 +140,12 @@ impl NcclTransport {
         unsafe {
             if fusion.norm.is_some() {
                 let plan = &self.planner.plan(summed);
-                let alone =
-                    Route { members: 1, depth: plan.depth, first_slots: 1, ..Route::default() };
+                let alone = Route {
+                    members: 1,
+                    lines_per_rank: plan.lines_per_rank,
+                    first_slots: 1,
+                    ..Route::default()
+                };
                 return Launch::new(summed, plan, alone)?.queue(&on.module, summed, stream);
             }
             if input.address != output.address {
@@ -184,20 +189,20 @@ impl Transport for NcclTransport {
     }
 
     fn run(&self, call: &Call, stream: Stream) -> Result<()> {
-        let _turn = lock(&self.turn);
+        let _locked = lock(&self.lock);
         self.monitor.check().and(self.monitor.health.check())?;
         self.monitor.progress.remember(&call.group);
-        self.kept.queue(stream, |Kept { communicator: on, .. }| {
+        self.watched.queue(stream, |Watched { communicator: on, .. }| {
             let mut guard = Guard::new(on, call, stream);
             let header = guard.params().header;
-            // SAFETY: this is the thread's turn, within the lease and `aside`.
+            // SAFETY: this is under the lock, within the `KeepAlive` and `with_relaxed_capture`.
             let queue = || unsafe {
                 guard.begin()?;
                 self.monitor.check_presence()?;
                 self.queue(on, &mut guard, call, stream)?;
                 guard.end()
             };
-            on.module.context().aside(|| self.monitor.queue(header, queue))
+            on.module.context().with_relaxed_capture(|| self.monitor.queue(header, queue))
         })
     }
 
@@ -211,7 +216,7 @@ impl Transport for NcclTransport {
 
     fn revoke(&self) -> Option<Weak<dyn StaleGraphs>> {
         self.monitor.progress.revoke();
-        if let Err(error) = guard::close(&self.kept.resources().communicator) {
+        if let Err(error) = guard::close(&self.watched.resources().communicator) {
             log::warn!("graphs captured before the rebinding may still send: {error}");
         }
         Some(Arc::downgrade(&self.monitor) as _)

@@ -1,7 +1,7 @@
 //! Turns a call into local copies and NCCL operations. It touches no memory.
 //!
-//! NCCL's ranks are member indices, and it wants a whole's pieces contiguous and in that order.
-//! Other layouts pass through the staging buffer, a window of every piece at a time. The windows
+//! NCCL's ranks are member indices, and it wants a full tensor's pieces contiguous and in that order.
+//! Other layouts pass through the staging buffer, a chunk of every piece at a time. The chunks
 //! depend only on what all members agree on, never on one member's addresses.
 
 use std::ops::Range;
@@ -110,15 +110,15 @@ impl Scheduler {
         let rank = call.group.members()[self.index];
         let (sends, receives) = (collective.sends(rank), collective.receives(rank));
 
-        let (window, input, output) = self.lay_out(call);
-        for first in (0..bytes).step_by(window) {
-            let window = first..bytes.min(first + window);
+        let (chunk, input, output) = self.lay_out(call);
+        for first in (0..bytes).step_by(chunk) {
+            let chunk = first..bytes.min(first + chunk);
             if sends {
-                input.copy(call, &window, true, sink)?;
+                input.copy(call, &chunk, true, sink)?;
             }
-            self.exchange(call, &input, &output, &window, sink)?;
+            self.exchange(call, &input, &output, &chunk, sink)?;
             if receives {
-                output.copy(call, &window, false, sink)?;
+                output.copy(call, &chunk, false, sink)?;
             }
         }
         if !receives && bytes > 0 {
@@ -155,34 +155,34 @@ impl Scheduler {
         Step::AllReduce(transfer, Reduction { dtype: DataType::Int32, op: ReduceOp::Sum })
     }
 
-    /// The most bytes of a piece in one window, and both sides.
+    /// The most bytes of a piece in one chunk, and both sides.
     fn lay_out(&self, call: &Call) -> (usize, Side, Side) {
         let (collective, width) = (call.desc.collective, call.desc.dtype.bytes(1));
         let growth = if needs_keys(call) { size_of::<i32>() / width } else { 1 };
-        let pieces = |is_whole| if is_whole { self.members } else { 1 };
+        let pieces = |is_full| if is_full { self.members } else { 1 };
         let (splits, joins) = (collective.splits_input(), collective.joins_output());
         let room = (self.staging.end - self.staging.start) as usize;
         let fitting = room / (pieces(splits) + pieces(joins)) / growth / VECTOR_BYTES as usize;
         let fitting = fitting * VECTOR_BYTES as usize;
 
-        // These take a whole as one buffer. The others send and receive each piece by itself.
+        // These take a full tensor as one buffer. The others send and receive each piece by itself.
         let is_packed = matches!(collective, Collective::AllGather | Collective::ReduceScatter(_));
         let is_scattered = call.outer > 1 || (is_packed && !call.group.is_ascending());
         // Any member may have to stage a reduction, for its alignment.
         let reduces = collective.reduce_op().is_some();
         let may_stage = reduces || (is_scattered && (splits || joins));
-        let window = if may_stage { fitting } else { call.piece_bytes().max(1) };
-        let is_cut = is_packed && call.piece_bytes() > window;
+        let chunk = if may_stage { fitting } else { call.piece_bytes().max(1) };
+        let is_cut = is_packed && call.piece_bytes() > chunk;
 
-        let side = |operand, is_whole: bool, offset: usize| {
-            let tensor = Region { address: call.address(operand), ..region(call, is_whole) };
+        let side = |operand, is_full: bool, offset: usize| {
+            let tensor = Region { address: call.address(operand), ..region(call, is_full) };
             let is_askew = reduces && !tensor.address.is_multiple_of(width as u64);
-            let is_staged = is_askew || needs_keys(call) || (is_whole && (is_scattered || is_cut));
+            let is_staged = is_askew || needs_keys(call) || (is_full && (is_scattered || is_cut));
             let staged = is_staged.then_some(self.staging.start + offset as u64);
-            Side { tensor, pieces: pieces(is_whole), staged, growth }
+            Side { tensor, pieces: pieces(is_full), staged, growth }
         };
         let output = side(call.result(), joins, pieces(splits) * fitting * growth);
-        (window, side(Operand::X, splits, 0), output)
+        (chunk, side(Operand::X, splits, 0), output)
     }
 
     fn exchange(
@@ -190,12 +190,12 @@ impl Scheduler {
         call: &Call,
         input: &Side,
         output: &Side,
-        window: &Range<usize>,
+        chunk: &Range<usize>,
         sink: Sink,
     ) -> Result<()> {
         let index_of = |rank| call.group.members().partition_point(|&member| member < rank);
-        let (from, to) = (input.address(window, 0, 0), output.address(window, 0, 0));
-        let (bytes, collective) = (window.len() * input.growth, call.desc.collective);
+        let (from, to) = (input.address(chunk, 0, 0), output.address(chunk, 0, 0));
+        let (bytes, collective) = (chunk.len() * input.growth, call.desc.collective);
         let transfer = Transfer { from, to, bytes };
         let op = collective.reduce_op().unwrap_or(ReduceOp::Sum);
         let reduction = Reduction {
@@ -218,10 +218,10 @@ impl Scheduler {
                 sink(Step::GroupStart)?;
                 let queued = call.group.member_indices().enumerate().try_for_each(|(at, peer)| {
                     if flows(self.index, peer) {
-                        sink(Step::Send { from: input.address(window, at, peer), bytes, peer })?;
+                        sink(Step::Send { from: input.address(chunk, at, peer), bytes, peer })?;
                     }
                     if flows(peer, self.index) {
-                        sink(Step::Receive { to: output.address(window, at, peer), bytes, peer })?;
+                        sink(Step::Receive { to: output.address(chunk, at, peer), bytes, peer })?;
                     }
                     Ok(())
                 });
@@ -239,27 +239,27 @@ fn needs_keys(call: &Call) -> bool {
 }
 
 impl Side {
-    /// Where NCCL finds `window` of the piece for the member with this position and index.
-    fn address(&self, window: &Range<usize>, position: usize, index: usize) -> u64 {
+    /// Where NCCL finds `chunk` of the piece for the member with this position and index.
+    fn address(&self, chunk: &Range<usize>, position: usize, index: usize) -> u64 {
         let Region { address, piece_stride, .. } = self.tensor;
         match self.staged {
-            Some(start) => start + (index % self.pieces * window.len() * self.growth) as u64,
-            None => address + position as u64 * piece_stride + window.start as u64,
+            Some(start) => start + (index % self.pieces * chunk.len() * self.growth) as u64,
+            None => address + position as u64 * piece_stride + chunk.start as u64,
         }
     }
 
-    /// Copies `window` of every piece into the staging buffer or out of it, if this side uses that.
-    fn copy(&self, call: &Call, window: &Range<usize>, is_input: bool, sink: Sink) -> Result<()> {
+    /// Copies `chunk` of every piece into the staging buffer or out of it, if this side uses that.
+    fn copy(&self, call: &Call, chunk: &Range<usize>, is_input: bool, sink: Sink) -> Result<()> {
         if self.staged.is_none() {
             return Ok(());
         }
-        let bytes = window.len() as u64;
+        let bytes = chunk.len() as u64;
         let pieces = if call.group.is_ascending() { self.pieces } else { 1 };
         let places = call.group.member_indices().enumerate().take(self.pieces).step_by(pieces);
         for (position, index) in places {
             let address = self.tensor.address + position as u64 * self.tensor.piece_stride;
-            let tensor = Region { address, first: window.start as u64, ..self.tensor };
-            let address = self.address(window, position, index);
+            let tensor = Region { address, first: chunk.start as u64, ..self.tensor };
+            let address = self.address(chunk, position, index);
             let staged =
                 Region { address, piece_stride: bytes * self.growth as u64, ..Region::default() };
             let (input, output) = if is_input { (tensor, staged) } else { (staged, tensor) };

@@ -1,4 +1,4 @@
-//! The symmetric window that products are written to, and summed in.
+//! The symmetric window that the results of GEMMs are written to, and summed in.
 
 use std::ffi::{c_int, c_void};
 use std::ptr::null_mut;
@@ -16,9 +16,9 @@ const COLL_SYMMETRIC: c_int = 1;
 /// The symmetric kernels of 2.28.3 to 2.30.4 do not wait for the kernel before them, so they can sum
 /// a GEMM's result before it is complete. Before 2.29.7 an abort does not end them either.
 const OLDEST_WITH_WINDOWS: Version = Version(23007);
-/// The word of the communicator's host page that members vote in.
-const BALLOT: usize = 64;
-const _: () = assert!(BALLOT * size_of::<u32>() >= size_of::<mdtrt_kernels::GuardStatus>());
+/// The word of the communicator's host page that members sum their statuses in.
+const STATUS_WORD: usize = 64;
+const _: () = assert!(STATUS_WORD * size_of::<u32>() >= size_of::<mdtrt_kernels::GuardStatus>());
 
 /// What this member has of a window so far.
 #[derive(Default)]
@@ -41,9 +41,9 @@ impl Window {
             // SAFETY: the caller's promise.
             let outcome = unsafe { self.set_up(on) }?;
             match &outcome {
-                Ok(()) => log::info!("rank {rank}: products are summed in an NCCL window"),
+                Ok(()) => log::info!("rank {rank}: GEMMs are summed in an NCCL window"),
                 Err(cause) => log::info!(
-                    "rank {rank}: products are summed in an ordinary buffer, because {cause}"
+                    "rank {rank}: GEMMs are summed in an ordinary buffer, because {cause}"
                 ),
             }
             self.is_shared = Some(outcome.is_ok());
@@ -65,7 +65,7 @@ impl Window {
         // SAFETY: the caller's promise. NCCL writes one address, and one handle.
         unsafe {
             let allocated = nccl.status(ncclMemAlloc(&mut self.address, WINDOW_BYTES));
-            if let Err(cause) = vote(on, allocated)? {
+            if let Err(cause) = all_succeeded(on, allocated)? {
                 return Ok(Err(cause));
             }
             let mut handle: *mut c_void = null_mut();
@@ -77,7 +77,7 @@ impl Window {
                 false => Ok(()),
             });
             self.handle = handle as usize;
-            vote(on, registered)
+            all_succeeded(on, registered)
         }
     }
 
@@ -106,15 +106,15 @@ impl Window {
 ///
 /// # Safety
 /// As for [`Communicator::queue`].
-unsafe fn vote(on: &Communicator, mine: Result<()>) -> Result<Result<()>> {
+unsafe fn all_succeeded(on: &Communicator, mine: Result<()>) -> Result<Result<()>> {
     let (words, bytes) = (on.page.words(), size_of::<u32>());
-    let address = on.page.address() + (BALLOT * bytes) as u64;
+    let address = on.page.address() + (STATUS_WORD * bytes) as u64;
     let transfer = Transfer { from: address, to: address, bytes };
     let step = Step::AllReduce(transfer, Reduction { dtype: DataType::Int32, op: ReduceOp::Sum });
-    words.0[BALLOT].store(mine.is_err().into(), Ordering::SeqCst);
+    words.0[STATUS_WORD].store(mine.is_err().into(), Ordering::SeqCst);
     // SAFETY: the caller's promise, and the step ends before this returns.
     PrivateStream::new()?.complete(|stream| unsafe { on.queue(step, stream) })?;
-    Ok(mine.and(match words.0[BALLOT].load(Ordering::SeqCst) {
+    Ok(mine.and(match words.0[STATUS_WORD].load(Ordering::SeqCst) {
         0 => Ok(()),
         _ => Err(Error::environment("another rank has no window; its log says why")),
     }))

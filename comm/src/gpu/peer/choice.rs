@@ -6,7 +6,7 @@ use std::sync::Arc;
 use log::Level;
 use mdtrt_kernels::SLOTS;
 
-use super::Links;
+use super::PeerBuffers;
 use super::probe::{self, TIMED_BYTES, Times};
 use crate::gpu::cuda::Module;
 use crate::gpu::plan::{Fabric, Planner};
@@ -18,7 +18,7 @@ use crate::{ChannelKey, Error, Result, Settings, TransportChoice, settings};
 /// A member that stalls fails a probe too, and the verdict lasts as long as the channel.
 const PROBES: u32 = 2;
 
-/// The links that serve the group best, among those that the settings allow. All members get the
+/// The buffers that serve the group best, among those that the settings allow. All members get the
 /// same inner error, which says why none does. Runs within the module's context.
 pub(in crate::gpu) fn choose(
     mesh: &mut Mesh,
@@ -26,7 +26,7 @@ pub(in crate::gpu) fn choose(
     module: &Arc<Module>,
     gpus: &[Gpu],
     settings: &Settings,
-) -> Result<Result<Links>> {
+) -> Result<Result<PeerBuffers>> {
     if !mesh.is_local() {
         return Ok(Err(Error::environment("its ranks are on several machines")));
     } else if gpus.len() > SLOTS as usize {
@@ -45,8 +45,8 @@ pub(in crate::gpu) fn choose(
             continue;
         }
         for attempt in 1..=PROBES {
-            let mut links = match Links::new(mesh, key, module, gpus, fabric, settings)? {
-                Ok(links) => links,
+            let mut buffers = match PeerBuffers::new(mesh, key, module, gpus, fabric, settings)? {
+                Ok(buffers) => buffers,
                 Err(reason) => {
                     findings.failures.push((fabric, reason));
                     break;
@@ -55,17 +55,17 @@ pub(in crate::gpu) fn choose(
             let probed = match topology {
                 // There is no link between GPUs to doubt.
                 Topology::OneGpu => Ok(Times::default()),
-                _ => probe::run(mesh, &mut links, is_timed && (has_one || !is_last))?,
+                _ => probe::run(mesh, &mut buffers, is_timed && (has_one || !is_last))?,
             };
             match probed {
                 Ok(times) => {
-                    findings.working.push((links, times));
+                    findings.working.push((buffers, times));
                     break;
                 }
                 Err(_) if attempt < PROBES => {}
                 Err(reason) => findings.failures.push((fabric, explain_probe(fabric, reason))),
             }
-            findings.broken.push(links);
+            findings.broken.push(buffers);
         }
     }
     let verdict = findings.conclude(mesh, topology, settings.transport);
@@ -77,15 +77,20 @@ pub(in crate::gpu) fn choose(
 /// What trying the candidates has shown. It is the same on all members.
 #[derive(Default)]
 struct Findings {
-    working: Vec<(Links, Times)>,
+    working: Vec<(PeerBuffers, Times)>,
     /// Those that failed a probe.
-    broken: Vec<Links>,
+    broken: Vec<PeerBuffers>,
     failures: Vec<(Fabric, Error)>,
 }
 
 impl Findings {
-    /// Takes the fastest links, and logs why.
-    fn conclude(self, mesh: &Mesh, topology: Topology, choice: TransportChoice) -> Result<Links> {
+    /// Takes the fastest buffers, and logs why.
+    fn conclude(
+        self,
+        mesh: &Mesh,
+        topology: Topology,
+        choice: TransportChoice,
+    ) -> Result<PeerBuffers> {
         let Self { mut working, broken, failures } = self;
         // Many GPUs have no peer access, but one that loses data is a fault of the machine.
         let level =
@@ -96,10 +101,10 @@ impl Findings {
         }));
         let timed: Vec<_> = working.iter().map(|(it, times)| (it.planner.fabric, *times)).collect();
         let Some(best) = fastest(&timed) else { return Err(Error::environment(failures)) };
-        let (mut links, _) = working.remove(best);
-        links.keep(broken.into_iter().chain(working.into_iter().map(|(links, _)| links)));
+        let (mut buffers, _) = working.remove(best);
+        buffers.keep(broken.into_iter().chain(working.into_iter().map(|(buffers, _)| buffers)));
 
-        let Planner { fabric, warps, .. } = links.planner;
+        let Planner { fabric, warps, .. } = buffers.planner;
         let way = if fabric == Fabric::Host {
             "through host memory".into()
         } else {
@@ -117,7 +122,7 @@ impl Findings {
             "rank {rank}: group {members:?} uses the {transport} transport {way}, with at most \
              {warps} warps a rank, because {reason}"
         );
-        Ok(links)
+        Ok(buffers)
     }
 }
 

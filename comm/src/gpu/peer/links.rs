@@ -1,12 +1,14 @@
-//! A member's end of a group's links, and the routes that its kernels take over them.
+//! A member's end of a group's buffers, and the routes that its kernels take over them.
 
 use std::mem::offset_of;
 use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
-use mdtrt_kernels::{Counters, LABEL_BYTES, LINE_BYTES, Route, SLOTS};
+use mdtrt_kernels::{Counters, LINE_BYTES, LINE_HEADER_BYTES, Route, SLOTS};
 
-use super::buffers::{Buffers, COMPLAINT_BYTES, COMPLAINTS_AT, COUNTERS_AT, MAILBOXES_AT, TAGS_AT};
+use super::mappings::{
+    COUNTERS_AT, FAULT_RECORD_BYTES, FAULT_RECORDS_AT, MAILBOXES_AT, Mappings, PHASES_AT,
+};
 use crate::gpu::cuda::{HostPage, Mapping, Module, PrivateStream};
 use crate::gpu::gemm::WORKSPACE_BYTES;
 use crate::gpu::launch::poison_word;
@@ -16,7 +18,7 @@ use crate::rendezvous::Mesh;
 use crate::{CallLayout, ChannelKey, Group, Result, Settings};
 
 /// All that a member's kernels use.
-pub(in crate::gpu) struct Links {
+pub(in crate::gpu) struct PeerBuffers {
     pub(super) module: Arc<Module>,
     pub(super) planner: Planner,
     pub(super) status: HostPage,
@@ -25,17 +27,17 @@ pub(in crate::gpu) struct Links {
     pub(super) shares_gpus: bool,
     /// The most blocks that may wait for members who have not reached the call.
     pub(super) waiting_blocks: u32,
-    /// cuBLASLt's, from the channel's first product.
+    /// cuBLASLt's, from the channel's first GEMM.
     workspace: OnceLock<Mapping>,
-    pub(super) buffers: Buffers,
+    pub(super) mappings: Mappings,
     index: usize,
-    /// [`Self::slots`] of the members in ascending order, by the logarithm of the depth.
+    /// [`Self::slots`] of the members in ascending order, by the logarithm of the lines per rank.
     usual_slots: [OnceLock<Route>; SLOTS.ilog2() as usize],
     /// See [`Self::keep`].
-    unused: Vec<Links>,
+    unused: Vec<PeerBuffers>,
 }
 
-impl Links {
+impl PeerBuffers {
     /// For up to [`SLOTS`] members on one machine. All get the same inner error. Runs within the
     /// module's context.
     pub(super) fn new(
@@ -55,12 +57,12 @@ impl Links {
             fabric,
             oneshot_bytes: settings.oneshot_bytes,
         };
-        let buffers = match Buffers::share(mesh, module.context(), &planner, settings)? {
-            Ok(buffers) => buffers,
+        let mappings = match Mappings::share(mesh, module.context(), &planner, settings)? {
+            Ok(mappings) => mappings,
             Err(reason) => return Ok(Err(reason)),
         };
         #[cfg(test)]
-        let buffers = tests::cut::apply(buffers, mesh.index(), fabric);
+        let mappings = tests::cut::apply(mappings, mesh.index(), fabric);
         let (status, _) = all_succeed!(mesh, HostPage::new(module.context()), |_| ());
         Ok(Ok(Self {
             module: module.clone(),
@@ -70,22 +72,22 @@ impl Links {
             shares_gpus: shares_gpus(gpus),
             waiting_blocks: waiting_blocks(key, gpus),
             workspace: OnceLock::new(),
-            buffers,
+            mappings,
             index: mesh.index(),
             usual_slots: Default::default(),
             unused: Vec::new(),
         }))
     }
 
-    /// Holds links that were not chosen. Freeing pinned memory can wait for another channel's kernel,
+    /// Holds buffers that were not chosen. Freeing pinned memory can wait for another channel's kernel,
     /// which may be waiting for a member that is still meeting this one.
     pub(super) fn keep(&mut self, unused: impl Iterator<Item = Self>) {
         self.unused.extend(unused);
     }
 
-    /// The address of the workspace. Runs within [`Context::aside`].
+    /// The address of the workspace. Runs within [`CudaContext::with_relaxed_capture`].
     ///
-    /// [`Context::aside`]: crate::gpu::cuda::Context::aside
+    /// [`CudaContext::with_relaxed_capture`]: crate::gpu::cuda::CudaContext::with_relaxed_capture
     pub(super) fn workspace(&self) -> Result<u64> {
         if let Some(workspace) = self.workspace.get() {
             return Ok(workspace.address());
@@ -94,17 +96,17 @@ impl Links {
         Ok(self.workspace.get_or_init(|| workspace).address())
     }
 
-    /// Sets [`Counters::health`], which fails every later kernel on these links.
+    /// Sets [`Counters::health`], which fails every later kernel on these buffers.
     pub(super) fn close(&self, health: u32) -> Result<()> {
-        let (own, at) = (&self.buffers.own, COUNTERS_AT + offset_of!(Counters, health));
-        self.module.context().aside(|| PrivateStream::new()?.set(own, at, 1, health))
+        let (own, at) = (&self.mappings.own, COUNTERS_AT + offset_of!(Counters, health));
+        self.module.context().with_relaxed_capture(|| PrivateStream::new()?.set(own, at, 1, health))
     }
 
     /// All but the call's header and its token.
     pub(super) fn route(&self, layout: &CallLayout, plan: &Plan) -> Route {
-        let slots = || self.slots(&layout.group, plan.depth);
+        let slots = || self.slots(&layout.group, plan.lines_per_rank);
         let slots = match layout.group.is_ascending() {
-            true => self.usual_slots[plan.depth.ilog2() as usize].get_or_init(slots),
+            true => self.usual_slots[plan.lines_per_rank.ilog2() as usize].get_or_init(slots),
             false => &slots(),
         };
         Route {
@@ -116,51 +118,53 @@ impl Links {
         }
     }
 
-    /// The part of a route that depends only on the group's order and the depth.
-    fn slots(&self, group: &Group, depth: u32) -> Route {
-        let (own, shared) = (self.buffers.own.address(), &self.buffers.shared);
-        let places = self.planner.max_depth();
+    /// The part of a route that depends only on the group's order and the lines per rank.
+    fn slots(&self, group: &Group, lines_per_rank: u32) -> Route {
+        let (own, shared) = (self.mappings.own.address(), &self.mappings.shared);
+        let mailbox_slots = self.planner.max_lines_per_rank();
         let mut route = Route {
             mailboxes: shared[self.index] + MAILBOXES_AT as u64,
-            complaints: shared[self.index] + COMPLAINTS_AT as u64,
-            tags: own + TAGS_AT as u64,
+            fault_records: shared[self.index] + FAULT_RECORDS_AT as u64,
+            phases: own + PHASES_AT as u64,
             counters: own + COUNTERS_AT as u64,
             status: self.status.address(),
             members: self.planner.members,
-            member_shift: places.ilog2(),
-            depth,
+            member_shift: mailbox_slots.ilog2(),
+            lines_per_rank,
             ..Route::default()
         };
 
-        // Places follow member indices, not positions, so that members who disagree on the order
-        // still find each other's labels.
+        // Mailbox slots follow member indices, not positions, so that members who disagree on the order
+        // still find each other's line headers.
         let (mut slot, mut taken) = (0, 0u32);
         for (position, member) in group.member_indices().enumerate() {
             let mailboxes = shared[member] + MAILBOXES_AT as u64;
-            route.complaint_out[member] =
-                shared[member] + (COMPLAINTS_AT + self.index * COMPLAINT_BYTES) as u64;
+            route.fault_record_out[member] =
+                shared[member] + (FAULT_RECORDS_AT + self.index * FAULT_RECORD_BYTES) as u64;
             route.first_slots |= 1 << slot;
             if member == self.index {
                 route.position = position as u32;
             }
-            for nth in 0..depth {
-                let my_place = self.index as u32 * places + nth;
-                route.line_out[slot] = mailboxes + u64::from(my_place * LINE_BYTES);
-                route.label_out[slot] = mailboxes + u64::from(my_place * LABEL_BYTES);
-                route.place[slot] = member as u32 * places + nth;
-                route.common_in[slot] = mailboxes + u64::from(route.place[slot] * LINE_BYTES);
+            for nth in 0..lines_per_rank {
+                let my_mailbox_slot = self.index as u32 * mailbox_slots + nth;
+                route.line_out[slot] = mailboxes + u64::from(my_mailbox_slot * LINE_BYTES);
+                route.line_header_out[slot] =
+                    mailboxes + u64::from(my_mailbox_slot * LINE_HEADER_BYTES);
+                route.mailbox_slot[slot] = member as u32 * mailbox_slots + nth;
+                route.common_in[slot] =
+                    mailboxes + u64::from(route.mailbox_slot[slot] * LINE_BYTES);
                 route.remote_slots |= u32::from(member != self.index) << slot;
-                taken |= 1 << route.place[slot];
+                taken |= 1 << route.mailbox_slot[slot];
                 slot += 1;
             }
         }
         if self.planner.rotates() {
-            route.last_slots = (1 << (route.position * depth)) - 1;
+            route.last_slots = (1 << (route.position * lines_per_rank)) - 1;
         }
-        // Idle slots carry the other places' tags, since those change halves with every step too.
-        for place in &mut route.place[slot..] {
-            *place = taken.trailing_ones();
-            taken |= 1 << *place;
+        // Idle slots carry the other mailbox slots' phase bits, since those change halves with every step too.
+        for mailbox_slot in &mut route.mailbox_slot[slot..] {
+            *mailbox_slot = taken.trailing_ones();
+            taken |= 1 << *mailbox_slot;
         }
         route
     }
@@ -168,10 +172,10 @@ impl Links {
 
 /// Ranks may launch two engines in opposite orders, and a grid that waits on every multiprocessor
 /// keeps out the other engine's large kernels. It is enough that one of the two leaves room, so the
-/// usual channel is spared the cost. Where ranks share a context, that one's grid keeps out every
+/// default channel is spared the cost. Where ranks share a context, that one's grid keeps out every
 /// rank's kernels, so there is nothing to gain.
 fn waiting_blocks(key: &ChannelKey, gpus: &[Gpu]) -> u32 {
-    if (key.channel, key.context) == (0, 0) || shares_contexts(gpus) {
+    if (key.channel, key.context_index) == (0, 0) || shares_contexts(gpus) {
         return u32::MAX;
     }
     (least_share(gpus, |gpu| gpu.multiprocessors) / 4).max(1)

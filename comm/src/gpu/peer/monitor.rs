@@ -10,7 +10,7 @@ use mdtrt_kernels::{
     FAULT_IN_USE, FAULT_LEFT, FAULT_MISMATCH, FAULT_REVOKED, FAULT_TIMEOUT, HOST_FAILED, Status,
 };
 
-use super::Links;
+use super::PeerBuffers;
 use crate::call::header::unpack;
 use crate::failure::{Departure, Fault};
 use crate::gpu::cuda::Words;
@@ -31,12 +31,12 @@ pub(super) struct Monitor {
 }
 
 impl Monitor {
-    pub fn new(links: &Links, mesh: &Mesh, health: Arc<Health>) -> Self {
+    pub fn new(buffers: &PeerBuffers, mesh: &Mesh, health: Arc<Health>) -> Self {
         Self {
-            status: links.status.words(),
+            status: buffers.status.words(),
             members: mesh.members().to_vec(),
             rank: mesh.rank(),
-            timeout: links.timeout,
+            timeout: buffers.timeout,
             departures: vec![OnceLock::new(); mesh.members().len()],
             health,
             replays: Health::default(),

@@ -4,7 +4,7 @@
 //! nothing but their tags and addresses. The channel remembers, and not each layer, so that this
 //! stays in the CPU's cache and a new shape is planned once.
 
-use super::{Launches, Links};
+use super::{Launches, PeerBuffers};
 use crate::{CallDesc, CallLayout, Result};
 
 /// Enough for the kinds of call that take turns in a model.
@@ -20,13 +20,13 @@ pub(super) struct PlanCache {
 }
 
 impl PlanCache {
-    pub fn get(&mut self, links: &Links, layout: &CallLayout) -> Result<&mut Launches> {
+    pub fn get(&mut self, buffers: &PeerBuffers, layout: &CallLayout) -> Result<&mut Launches> {
         let (desc, order) = (&layout.desc, layout.group.order_code());
         let is_it = |key: &Option<_>| matches!(key, Some((a, b)) if a == desc && *b == order);
         if let Some(at) = self.keys.iter().position(is_it) {
             return Ok(self.launches[at].as_mut().expect("launches for each key"));
         }
-        let (at, launches) = (self.oldest, Launches::new(links, layout)?);
+        let (at, launches) = (self.oldest, Launches::new(buffers, layout)?);
         (self.keys[at], self.oldest) = (Some((*desc, order)), (at + 1) % CAPACITY);
         Ok(self.launches[at].insert(launches))
     }

@@ -6,7 +6,7 @@ use std::process::Command;
 
 use rustix::io::fcntl_dupfd_cloexec;
 
-use super::super::fork::Uninherited;
+use super::super::fork::CloseOnFork;
 use super::super::worker::Worker;
 use super::*;
 use crate::host::HostTransport;
@@ -16,18 +16,18 @@ use crate::{Buffer, CallLayout, Collective, DataType, Group, Settings, Stream};
 /// More than a socket holds by default.
 const LONG: usize = 900_000;
 
-/// Rank 0's mesh, rank 1's end of its link, and a copy of rank 0's, as a child would hold.
-fn pair(timeout: Duration, is_local: bool) -> (Mesh, Link, UnixStream) {
+/// Rank 0's mesh, rank 1's end of its connection, and a copy of rank 0's, as a child would hold.
+fn pair(timeout: Duration, is_local: bool) -> (Mesh, Connection, UnixStream) {
     let (near, far) = UnixStream::pair().unwrap();
     [&near, &far].into_iter().for_each(|end| end.set_nonblocking(true).unwrap());
     let copy = near.try_clone().unwrap();
     let [near, far] = [near, far].map(|end| {
-        let mut link = Link::new(end.into());
-        link.trust();
-        link
+        let mut connection = Connection::new(end.into());
+        connection.trust();
+        connection
     });
     let mut mesh =
-        invited(0, 2, "1", |it| Mesh::unlinked(&Invitation { timeout, ..*it }, is_local));
+        invited(0, 2, "1", |it| Mesh::unconnected(&BootstrapConfig { timeout, ..*it }, is_local));
     mesh.add(1, near);
     (mesh, far, copy)
 }
@@ -113,8 +113,8 @@ fn a_member_that_is_a_little_behind_still_hears_goodbye() {
 fn a_member_that_leaves_between_two_meetings_is_noticed() {
     let (mut earlier, far, _) = pair(LIMIT, false);
     far.close();
-    invited(0, 2, "1", |invitation| {
-        let meeting = Meeting::new(invitation, random().unwrap(), "", None).unwrap();
+    invited(0, 2, "1", |config| {
+        let meeting = Bootstrap::new(config, random().unwrap(), "", None).unwrap();
         assert_fails(meeting.hold(Some(&mut earlier)), "rank 1 has exited");
     });
 }
@@ -145,12 +145,12 @@ fn a_worker_may_drop_its_own_handle() {
 #[test]
 fn a_registration_ends_even_if_a_child_holds_its_socket() {
     let ((_directory, endpoint), hosted) = (directory(), Mutex::default());
-    let (mut lookup, mut door) = (Lookup::new(&endpoint, &hosted, "secret", [0; 16], 0), None);
+    let (mut lookup, mut listener) = (Lookup::new(&endpoint, &hosted, "secret", [0; 16], 0), None);
     let start = Instant::now();
     while lookup.trouble().is_some() {
         assert!(start.elapsed() < LIMIT);
-        lookup.call(&mut door).unwrap();
-        lookup.advance(&wait(lookup.interest().into_iter(), TICK), door.as_ref()).unwrap();
+        lookup.call(&mut listener).unwrap();
+        lookup.advance(&wait(lookup.interest().into_iter(), TICK), listener.as_ref()).unwrap();
     }
     let copy = lookup.interest().unwrap().as_fd().try_clone_to_owned().unwrap();
     drop(lookup);
@@ -162,7 +162,7 @@ fn a_forked_child_keeps_a_file_that_took_a_closed_sockets_number() {
     let (_reader, writer) = pipe().unwrap();
     // A number so high that no other test takes it in between.
     let high = || fcntl_dupfd_cloexec(&writer, 1000).unwrap();
-    let number = Uninherited::from(high()).as_fd().as_raw_fd();
+    let number = CloseOnFork::from(high()).as_fd().as_raw_fd();
     let (file, mut command) = (high(), Command::new("true"));
     assert_eq!(file.as_raw_fd(), number);
     // SAFETY: the child makes one system call.

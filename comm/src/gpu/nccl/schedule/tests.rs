@@ -27,8 +27,8 @@ struct Member {
 }
 
 impl Case {
-    fn bytes(&self, is_whole: bool) -> usize {
-        4 * self.outer * self.inner * if is_whole { self.group.size() } else { 1 }
+    fn bytes(&self, is_full: bool) -> usize {
+        4 * self.outer * self.inner * if is_full { self.group.size() } else { 1 }
     }
 
     fn input(&self, rank: u32) -> Vec<u8> {
@@ -38,12 +38,12 @@ impl Case {
 
     fn member(&self, index: usize) -> Member {
         let Self { collective, ref group, outer, inner, askew } = *self;
-        let range = |start: u64, is_whole| {
+        let range = |start: u64, is_full| {
             let start = start + u64::from(askew == Some(index));
-            start..start + self.bytes(is_whole) as u64
+            start..start + self.bytes(is_full) as u64
         };
         let tensors = [(INPUT, collective.splits_input()), (OUTPUT, collective.joins_output())];
-        let [from, to] = tensors.map(|(start, is_whole)| range(start, is_whole));
+        let [from, to] = tensors.map(|(start, is_full)| range(start, is_full));
         // SAFETY: the scheduler reads only addresses and lengths.
         let [input, output] = [&from, &to]
             .map(|at| unsafe { Buffer::new(at.start as *const _, (at.end - at.start) as usize) });

@@ -5,8 +5,8 @@ use std::sync::Mutex;
 use cudarc::driver::sys;
 
 use super::{each_process, key, settings};
-use crate::gpu::cuda::{Context, Mapping};
-use crate::gpu::peer::buffers::Buffers;
+use crate::gpu::cuda::{CudaContext, Mapping};
+use crate::gpu::peer::mappings::Mappings;
 use crate::gpu::plan::Fabric;
 use crate::settings::TestLink;
 use crate::*;
@@ -15,13 +15,17 @@ const RANKS: u32 = 3;
 static CUT: Mutex<&[Fabric]> = Mutex::new(&[]);
 
 /// On a fabric that is cut, what member 2 sends to member 0 goes elsewhere.
-pub(in crate::gpu::peer) fn apply(mut buffers: Buffers, index: usize, fabric: Fabric) -> Buffers {
+pub(in crate::gpu::peer) fn apply(
+    mut mappings: Mappings,
+    index: usize,
+    fabric: Fabric,
+) -> Mappings {
     if lock(&CUT).contains(&fabric) && index == 2 {
-        let device = Context::of(Stream::DEFAULT).unwrap().device().unwrap();
+        let device = CudaContext::of(Stream::DEFAULT).unwrap().device().unwrap();
         let elsewhere = Box::leak(Box::new(Mapping::private(device, 64 << 20).unwrap()));
-        buffers.shared[0] = elsewhere.address();
+        mappings.shared[0] = elsewhere.address();
     }
-    buffers
+    mappings
 }
 
 struct Warnings(Mutex<Vec<String>>);
@@ -38,7 +42,7 @@ impl log::Log for Warnings {
     fn flush(&self) {}
 }
 
-fn take_part(rank: u32, venue: &str) {
+fn take_part(rank: u32, rendezvous: &str) {
     static WARNINGS: Warnings = Warnings(Mutex::new(Vec::new()));
     log::set_logger(&WARNINGS).unwrap();
     log::set_max_level(log::LevelFilter::Warn);
@@ -55,7 +59,7 @@ fn take_part(rank: u32, venue: &str) {
         lock(&WARNINGS.0).clear();
         let config = WorldConfig {
             ranks: RankSource::Given { rank, size: RANKS },
-            rendezvous: Some(format!("{venue}-{}-{}", transport.name(), cut.len())),
+            rendezvous: Some(format!("{rendezvous}-{}-{}", transport.name(), cut.len())),
             secret: Some("secret".into()),
             ..WorldConfig::default()
         };

@@ -8,38 +8,42 @@ use std::time::{Duration, Instant};
 
 use mdtrt_kernels::{FAILED, FAULT_IN_USE, HOST_FAILED, LANES, Status};
 
-use super::{FABRICS, each_process, join, new_links, queue, settings};
+use super::{FABRICS, each_process, join, new_buffers, queue, settings};
 use crate::gpu::cuda::PrivateStream;
-use crate::gpu::peer::Links;
-use crate::gpu::peer::buffers::{TAGS_AT, WORD};
+use crate::gpu::peer::PeerBuffers;
+use crate::gpu::peer::mappings::{PHASES_AT, WORD};
 use crate::gpu::plan::Fabric;
 use crate::*;
 
-fn fault_of_an_empty_call(links: &Links, stream: &PrivateStream) -> u32 {
+fn fault_of_an_empty_call(buffers: &PeerBuffers, stream: &PrivateStream) -> u32 {
     let layout =
         CallLayout::plain(Collective::SUM, DataType::Fp32, &[0], &Group::new(vec![0, 1]).unwrap());
     let call = layout.call(&[Buffer::EMPTY; 2]);
-    // SAFETY: the call has no data, and the links outlive the kernel.
-    stream.complete(|stream| unsafe { queue(links, &call, stream) }).unwrap();
-    links.status.words().0[offset_of!(Status, fault) / WORD].load(Ordering::Acquire)
+    // SAFETY: the call has no data, and the buffers outlive the kernel.
+    stream.complete(|stream| unsafe { queue(buffers, &call, stream) }).unwrap();
+    buffers.status.words().0[offset_of!(Status, fault) / WORD].load(Ordering::Acquire)
 }
 
-/// A warp takes its line tags and its label tags apart, so a second call can get just one of them.
+/// A warp takes its line phase bits and its line header phase bits apart, so a second call can get just one of them.
 #[test]
 #[ignore = "needs a GPU"]
-fn a_call_that_finds_any_of_its_tags_taken_is_refused() {
-    each_process(2, |rank, venue| {
-        let mut mesh = join(rank, 2, venue);
+fn a_call_that_finds_any_of_its_phases_taken_is_refused() {
+    each_process(2, |rank, rendezvous| {
+        let mut mesh = join(rank, 2, rendezvous);
         let settings = Settings { timeout: Duration::from_secs(1), ..settings() };
         let kinds = [("line", 0), ("label", LANES as usize)];
         for (fabric, (kind, word)) in
             FABRICS.into_iter().flat_map(|it| kinds.map(|kind| (it, kind)))
         {
-            let (links, stream) =
-                (new_links(&mut mesh, fabric, &settings), PrivateStream::new().unwrap());
+            let (buffers, stream) =
+                (new_buffers(&mut mesh, fabric, &settings), PrivateStream::new().unwrap());
             if rank == 0 {
-                stream.set(&links.buffers.own, TAGS_AT + word * WORD, 1, u32::MAX).unwrap();
-                assert_eq!(fault_of_an_empty_call(&links, &stream), FAULT_IN_USE, "{kind} tags");
+                stream.set(&buffers.mappings.own, PHASES_AT + word * WORD, 1, u32::MAX).unwrap();
+                assert_eq!(
+                    fault_of_an_empty_call(&buffers, &stream),
+                    FAULT_IN_USE,
+                    "{kind} phase bits"
+                );
             }
             mesh.all_gather(&()).unwrap();
         }
@@ -49,24 +53,24 @@ fn a_call_that_finds_any_of_its_tags_taken_is_refused() {
 #[test]
 #[ignore = "needs a GPU"]
 fn a_call_that_another_has_failed_ends_only_once_the_host_knows() {
-    each_process(2, |rank, venue| {
-        let links = new_links(&mut join(rank, 2, venue), Fabric::NvLink, &settings());
-        let (stream, status) = (PrivateStream::new().unwrap(), links.status.words());
+    each_process(2, |rank, rendezvous| {
+        let buffers = new_buffers(&mut join(rank, 2, rendezvous), Fabric::NvLink, &settings());
+        let (stream, status) = (PrivateStream::new().unwrap(), buffers.status.words());
         let write = |at: usize, word| status.0[at / WORD].store(word, Ordering::Release);
-        links.close(FAILED).unwrap();
+        buffers.close(FAILED).unwrap();
         thread::scope(|scope| {
             scope.spawn(|| {
                 thread::sleep(Duration::from_millis(100));
                 write(offset_of!(Status, fault), FAULT_IN_USE);
             });
-            assert_eq!(fault_of_an_empty_call(&links, &stream), FAULT_IN_USE);
+            assert_eq!(fault_of_an_empty_call(&buffers, &stream), FAULT_IN_USE);
         });
 
         write(offset_of!(Status, fault), 0);
-        assert_eq!(fault_of_an_empty_call(&links, &stream), 0, "the wait has a limit");
+        assert_eq!(fault_of_an_empty_call(&buffers, &stream), 0, "the wait has a limit");
         write(offset_of!(Status, departed), HOST_FAILED);
         let start = Instant::now();
-        (0..10).for_each(|_| assert_eq!(fault_of_an_empty_call(&links, &stream), 0));
+        (0..10).for_each(|_| assert_eq!(fault_of_an_empty_call(&buffers, &stream), 0));
         assert!(start.elapsed() < Duration::from_secs(5), "each call waited until that limit");
     });
 }

@@ -1,12 +1,12 @@
-//! Counts the bytes that a call sends. In new mailboxes, a word's tag is set once it is written.
+//! Counts the bytes that a call sends. In new mailboxes, a word's phase bit is set once it is written.
 
 use cudarc::driver::sys;
-use mdtrt_kernels::{LABEL_BYTES, LABELS_AT, LINE_BYTES, MAILBOX_BYTES, SLOTS};
+use mdtrt_kernels::{LINE_BYTES, LINE_HEADER_BYTES, LINE_HEADERS_AT, MAILBOX_BYTES, SLOTS};
 
-use super::{each_process, join, new_links, queue, settings};
+use super::{each_process, join, new_buffers, queue, settings};
 use crate::gpu::cuda::{Mapping, PrivateStream};
-use crate::gpu::peer::Links;
-use crate::gpu::peer::buffers::{MAILBOXES_AT, WORD};
+use crate::gpu::peer::PeerBuffers;
+use crate::gpu::peer::mappings::{MAILBOXES_AT, WORD};
 use crate::gpu::plan::Fabric;
 use crate::rendezvous::Mesh;
 use crate::*;
@@ -14,25 +14,26 @@ use crate::*;
 const SUM: Option<Norm> = None;
 
 /// By member index. No word may have been written twice.
-fn received_bytes(links: &Links) -> Vec<usize> {
-    let planner = &links.planner;
+fn received_bytes(buffers: &PeerBuffers) -> Vec<usize> {
+    let planner = &buffers.planner;
     let mut words = vec![0_u32; (planner.warps * MAILBOX_BYTES) as usize / WORD];
-    let mailboxes = links.buffers.shared[links.index] + MAILBOXES_AT as u64;
+    let mailboxes = buffers.mappings.shared[buffers.index] + MAILBOXES_AT as u64;
     // SAFETY: both sides hold these bytes.
     let read = unsafe { sys::cuMemcpy(words.as_mut_ptr() as u64, mailboxes, words.len() * WORD) };
     read.result().unwrap();
     let mut bytes = vec![0; SLOTS as usize];
     for (at, word) in (0..MAILBOX_BYTES).step_by(2 * WORD).cycle().zip(words.chunks(2)) {
-        let (nth, tagged) = match at.checked_sub(LABELS_AT) {
+        let (nth, tagged) = match at.checked_sub(LINE_HEADERS_AT) {
             None => (at / LINE_BYTES, word[0]),
-            Some(at) => (at / LABEL_BYTES, word[1]),
+            Some(at) => (at / LINE_HEADER_BYTES, word[1]),
         };
-        bytes[(nth % SLOTS / planner.max_depth()) as usize] += 2 * WORD * (tagged & 1) as usize;
+        bytes[(nth % SLOTS / planner.max_lines_per_rank()) as usize] +=
+            2 * WORD * (tagged & 1) as usize;
     }
     bytes
 }
 
-/// What each member sends in one call on zeros in bf16, unless the call would reuse places.
+/// What each member sends in one call on zeros in bf16, unless the call would reuse mailbox slots.
 fn sent_bytes(
     mesh: &mut Mesh,
     fabric: Fabric,
@@ -43,19 +44,19 @@ fn sent_bytes(
     let ([outer, inner], dtype) = (shape, DataType::Bf16);
     let settings =
         Settings { oneshot_bytes: Some(if two_shot { 0 } else { u64::MAX }), ..settings() };
-    let links = new_links(mesh, fabric, &settings);
+    let buffers = new_buffers(mesh, fabric, &settings);
     let plain =
         CallDesc::plain(Collective::SUM, dtype, Shape::new(&shape.map(|it| it as i64)).unwrap());
     let desc = CallDesc { fusion: Fusion { norm, ..plain.fusion }, ..plain };
     let layout = CallLayout::new(&desc, &Group::new(mesh.members().to_vec()).unwrap()).unwrap();
-    let plan = links.planner.plan(&layout);
+    let plan = buffers.planner.plan(&layout);
     assert_eq!(plan.two_shot, two_shot);
     if plan.rounds > 1 {
         return None;
     }
 
     let (bytes, stream) = (dtype.bytes(outer * inner), PrivateStream::new().unwrap());
-    let device = links.module.context().device().unwrap();
+    let device = buffers.module.context().device().unwrap();
     let memory = Mapping::private(device, 5 * bytes).unwrap();
     stream.set(&memory, 0, 5 * bytes / WORD, 0).unwrap();
     // SAFETY: the ranges are mapped until the call has ended.
@@ -63,11 +64,11 @@ fn sent_bytes(
         Buffer::new(memory.range(nth * bytes, bytes) as *const _, layout.bytes(operand))
     };
     let call = layout.call(&Vec::from_iter(desc.operands().enumerate().map(tensor)));
-    // SAFETY: the tensors are apart and large enough, and the links outlive the kernel.
-    stream.complete(|stream| unsafe { queue(&links, &call, stream) }).unwrap();
+    // SAFETY: the tensors are apart and large enough, and the buffers outlive the kernel.
+    stream.complete(|stream| unsafe { queue(&buffers, &call, stream) }).unwrap();
 
     mesh.all_gather(&()).unwrap();
-    let received = mesh.all_gather(&received_bytes(&links)).unwrap();
+    let received = mesh.all_gather(&received_bytes(&buffers)).unwrap();
     Some((0..received.len()).map(|sender| received.iter().map(|from| from[sender]).sum()).collect())
 }
 
@@ -92,7 +93,7 @@ fn check_group(mesh: &mut Mesh) {
         if mesh.index() == 0 {
             println!("{case}: the busiest sends {:.1}% more than the data", 100.0 * (most - 1.0));
         }
-        // Labels alone add 3.1%, so less means that the count missed something.
+        // Line headers alone add 3.1%, so less means that the count missed something.
         assert!((1.03..=1.05).contains(&most), "{case}: {sent:?} bytes for {needed}");
     }
     assert_eq!(counted, [true; 2], "an algorithm was never counted");
@@ -101,9 +102,9 @@ fn check_group(mesh: &mut Mesh) {
 #[test]
 #[ignore = "needs a GPU"]
 fn no_rank_sends_over_five_percent_more_than_its_data() {
-    each_process(8, |rank, venue| {
+    each_process(8, |rank, rendezvous| {
         for size in [8, 5, 2].into_iter().filter(|&size| rank < size) {
-            check_group(&mut join(rank, size, venue));
+            check_group(&mut join(rank, size, rendezvous));
         }
     });
 }
@@ -113,13 +114,15 @@ fn no_rank_sends_over_five_percent_more_than_its_data() {
 fn in_host_memory_a_line_that_all_get_is_written_once() {
     const BYTES: usize = 2 * 8192;
     /// For each copy of the tensor that is read.
-    const LABELS: usize = BYTES / (LINE_BYTES / LABEL_BYTES) as usize;
-    each_process(4, |rank, venue| {
-        let mesh = &mut join(rank, 4, venue);
+    const LINE_HEADERS: usize = BYTES / (LINE_BYTES / LINE_HEADER_BYTES) as usize;
+    each_process(4, |rank, rendezvous| {
+        let mesh = &mut join(rank, 4, rendezvous);
         for norm in [SUM, Some(Norm::default())] {
-            for (two_shot, labels) in [(false, 3 * LABELS), (true, 3 * LABELS / 2)] {
+            for (two_shot, line_headers) in
+                [(false, 3 * LINE_HEADERS), (true, 3 * LINE_HEADERS / 2)]
+            {
                 let sent = sent_bytes(mesh, Fabric::Host, norm, [2, 4096], two_shot);
-                assert_eq!(sent, Some(vec![BYTES + labels; 4]), "{norm:?}, {two_shot}");
+                assert_eq!(sent, Some(vec![BYTES + line_headers; 4]), "{norm:?}, {two_shot}");
             }
         }
     });
@@ -128,10 +131,10 @@ fn in_host_memory_a_line_that_all_get_is_written_once() {
 #[test]
 #[ignore = "needs a GPU"]
 fn over_pcie_each_member_sends_to_those_after_it_first() {
-    each_process(3, |rank, venue| {
-        let (mesh, group) = (&mut join(rank, 3, venue), Group::new(vec![2, 0, 1]).unwrap());
+    each_process(3, |rank, rendezvous| {
+        let (mesh, group) = (&mut join(rank, 3, rendezvous), Group::new(vec![2, 0, 1]).unwrap());
         let mut last_slots =
-            |fabric| new_links(mesh, fabric, &settings()).slots(&group, 2).last_slots;
+            |fabric| new_buffers(mesh, fabric, &settings()).slots(&group, 2).last_slots;
         assert_eq!(last_slots(Fabric::Pcie), [0b11, 0b1111, 0][rank as usize]);
         assert_eq!(last_slots(Fabric::NvLink), 0);
     });

@@ -12,14 +12,14 @@ use rustix::net::{
     SendAncillaryMessage, SendFlags, Shutdown, recvmsg, sendmsg, shutdown,
 };
 
-use super::fork::Uninherited;
+use super::fork::CloseOnFork;
 use super::message::{self, Frame, MAX_FRAME_BYTES, MAX_HANDSHAKE_BYTES, Message};
 use crate::failure::Departure;
 
 const CONTROL_BYTES: usize = rustix::cmsg_space!(ScmRights(1));
 
-pub(super) struct Link {
-    socket: Uninherited,
+pub(super) struct Connection {
+    socket: CloseOnFork,
     limit: usize,
     /// The start of one frame. Reads stop at its end, so a poll tells whether there is another.
     inbox: Vec<u8>,
@@ -33,7 +33,7 @@ pub(super) struct Link {
     pub descriptor_in: Option<OwnedFd>,
 }
 
-impl Link {
+impl Connection {
     pub fn new(socket: OwnedFd) -> Self {
         Self {
             socket: socket.into(),
@@ -133,7 +133,7 @@ impl Link {
     }
 }
 
-impl AsFd for Link {
+impl AsFd for Connection {
     fn as_fd(&self) -> BorrowedFd<'_> {
         self.socket.as_fd()
     }

@@ -3,8 +3,8 @@
 #[cfg(test)]
 mod tests;
 
-use crate::launcher::{self, Job, Launch};
-use crate::rendezvous::{self, Endpoint, Venue};
+use super::launcher::{self, Job, Launch};
+use crate::rendezvous::{self, Endpoint, Rendezvous};
 use crate::settings::{self, Env, RENDEZVOUS, SECRET};
 use crate::{Error, Group, MemoryKind, Result};
 
@@ -56,7 +56,7 @@ impl std::fmt::Debug for WorldConfig {
 pub(crate) struct Identity {
     /// The environment's faults wait here, because `world_size` 1 ignores launchers.
     source: Result<Source>,
-    venue: Result<Venue>,
+    rendezvous: Result<Rendezvous>,
     members: Option<Vec<u32>>,
 }
 
@@ -92,19 +92,19 @@ impl Identity {
                 None => Source::Nothing,
             }),
         };
-        let venue = match (name, &source) {
-            (Some(name), _) if name.contains(':') => network_venue(&name, secret),
-            (Some(job), _) => Ok(Venue::local(job, secret)),
+        let rendezvous = match (name, &source) {
+            (Some(name), _) if name.contains(':') => network_rendezvous(&name, secret),
+            (Some(job), _) => Ok(Rendezvous::local(job, secret)),
             (None, Ok(Source::Job(launch))) => launch
                 .job
                 .name()
-                .map(|job| Venue::local(job, secret))
+                .map(|job| Rendezvous::local(job, secret))
                 .ok_or_else(|| unnamed(launch)),
             (None, _) => Err(no_launcher("N")),
         };
-        match venue {
+        match rendezvous {
             Err(error) if name_is_given => Err(error),
-            venue => Ok(Self { source, venue, members: config.members.clone() }),
+            rendezvous => Ok(Self { source, rendezvous, members: config.members.clone() }),
         }
     }
 
@@ -113,8 +113,8 @@ impl Identity {
         self.members.as_deref().unwrap_or_default()
     }
 
-    pub fn venue(&self) -> Result<&Venue> {
-        self.venue.as_ref().map_err(Error::clone)
+    pub fn rendezvous(&self) -> Result<&Rendezvous> {
+        self.rendezvous.as_ref().map_err(Error::clone)
     }
 
     /// The logical rank that runs an engine which saved these values.
@@ -140,7 +140,7 @@ impl Identity {
                 ))
             })?,
         };
-        self.venue().map(|_| rank)
+        self.rendezvous().map(|_| rank)
     }
 
     fn launched_rank(&self, launch: &Launch, world_size: u32, saved: Option<u32>) -> Result<u32> {
@@ -173,7 +173,7 @@ impl Identity {
             )));
         }
         match launch.local_size {
-            Some(here) if here < world_size && self.venue()?.is_local() => {
+            Some(here) if here < world_size && self.rendezvous()?.is_local() => {
                 Err(Error::environment(format!(
                     "the job spans machines, with {here} of {world_size} ranks on this one; on \
                      every rank set {RENDEZVOUS} to host:port, a free port of rank 0's machine, \
@@ -207,7 +207,7 @@ fn check_members(members: &[u32], size: u32) -> Result<()> {
     })
 }
 
-fn network_venue(address: &str, secret: Option<String>) -> Result<Venue> {
+fn network_rendezvous(address: &str, secret: Option<String>) -> Result<Rendezvous> {
     let endpoint = Endpoint::parse(address)?;
     if endpoint.port() == 0 {
         return Err(Error::environment(format!(
@@ -220,7 +220,7 @@ fn network_venue(address: &str, secret: Option<String>) -> Result<Venue> {
              every rank"
         ))
     })?;
-    Ok(Venue::network(endpoint, secret))
+    Ok(Rendezvous::network(endpoint, secret))
 }
 
 fn unnamed(launch: &Launch) -> Error {

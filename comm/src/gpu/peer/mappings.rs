@@ -2,10 +2,10 @@
 
 use std::os::fd::{AsFd, OwnedFd};
 
-use mdtrt_kernels::{HEADER_WORDS, LINE_BYTES, MAILBOX_BYTES, SLOTS, TAG_WORDS};
+use mdtrt_kernels::{HEADER_WORDS, LINE_BYTES, MAILBOX_BYTES, PHASE_WORDS, SLOTS};
 
 use crate::gpu::all_succeed;
-use crate::gpu::cuda::{Context, HostMapping, Mapping, PrivateStream};
+use crate::gpu::cuda::{CudaContext, HostMapping, Mapping, PrivateStream};
 use crate::gpu::plan::{Fabric, Planner};
 use crate::rendezvous::Mesh;
 use crate::settings::TestLink;
@@ -13,36 +13,36 @@ use crate::{Error, Result, Settings};
 
 pub(super) const WORD: usize = size_of::<u32>();
 /// Each word of a header travels beside a flag.
-pub(super) const COMPLAINT_BYTES: usize = 2 * HEADER_WORDS as usize * WORD;
+pub(super) const FAULT_RECORD_BYTES: usize = 2 * HEADER_WORDS as usize * WORD;
 
-// A member's private part holds its counters, then each warp's tags. They take atomics, which PCIe
+// A member's private part holds its counters, then each warp's phase bits. They take atomics, which PCIe
 // lacks, so they are always on its GPU.
 pub(super) const COUNTERS_AT: usize = 0;
-pub(super) const TAGS_AT: usize = LINE_BYTES as usize;
-// Its shared part holds each member's complaint, then each warp's mailbox.
-pub(super) const COMPLAINTS_AT: usize = 0;
+pub(super) const PHASES_AT: usize = LINE_BYTES as usize;
+// Its shared part holds each member's fault record, then each warp's mailbox.
+pub(super) const FAULT_RECORDS_AT: usize = 0;
 pub(super) const MAILBOXES_AT: usize =
-    (SLOTS as usize * COMPLAINT_BYTES).next_multiple_of(LINE_BYTES as usize);
+    (SLOTS as usize * FAULT_RECORD_BYTES).next_multiple_of(LINE_BYTES as usize);
 
 /// Zeroed memory for one member's kernels. All of it outlives the other members.
-pub(super) struct Buffers {
+pub(super) struct Mappings {
     /// Starts with the private part.
     pub own: Mapping,
     /// Each member's shared part, by index, as this member's kernels address it.
     pub shared: Vec<u64>,
-    _mappings: Box<dyn Send + Sync>,
+    _owners: Box<dyn Send + Sync>,
 }
 
-impl Buffers {
+impl Mappings {
     /// All members get the same inner error. Runs within `context`.
     pub fn share(
         mesh: &mut Mesh,
-        context: Context,
+        context: CudaContext,
         planner: &Planner,
         settings: &Settings,
     ) -> Result<Result<Self>> {
-        let tag_bytes = (planner.warps * TAG_WORDS) as usize * WORD;
-        let private = (TAGS_AT + tag_bytes).next_multiple_of(LINE_BYTES as usize);
+        let phase_bytes = (planner.warps * PHASE_WORDS) as usize * WORD;
+        let private = (PHASES_AT + phase_bytes).next_multiple_of(LINE_BYTES as usize);
         let shared = MAILBOXES_AT + (planner.warps * MAILBOX_BYTES) as usize;
         match planner.fabric {
             Fabric::Host => Self::on_host(mesh, context, private, shared),
@@ -53,7 +53,7 @@ impl Buffers {
     /// Both parts are in one allocation, since a GPU's pages are large.
     fn on_gpus(
         mesh: &mut Mesh,
-        context: Context,
+        context: CudaContext,
         private: usize,
         shared: usize,
         settings: &Settings,
@@ -69,12 +69,12 @@ impl Buffers {
             })?;
         let (others, _) = all_succeed!(mesh, imported, |_| ());
         let parts = others.iter().map(|it| it.as_ref().unwrap_or(&own).range(private, shared));
-        Ok(Ok(Self { shared: parts.collect(), own, _mappings: Box::new(others) }))
+        Ok(Ok(Self { shared: parts.collect(), own, _owners: Box::new(others) }))
     }
 
     fn on_host(
         mesh: &mut Mesh,
-        context: Context,
+        context: CudaContext,
         private: usize,
         shared: usize,
     ) -> Result<Result<Self>> {
@@ -85,7 +85,7 @@ impl Buffers {
             import_each(mesh, &descriptor, |_, it| HostMapping::import(it, shared, context))?;
         let (others, _) = all_succeed!(mesh, imported, |_| ());
         let shared = others.iter().map(|it| it.as_ref().unwrap_or(&mine).address()).collect();
-        Ok(Ok(Self { own, shared, _mappings: Box::new((mine, others)) }))
+        Ok(Ok(Self { own, shared, _owners: Box::new((mine, others)) }))
     }
 }
 

@@ -20,7 +20,7 @@ use crate::tensors::{self, Unchecked};
 /// See `mdtrt_continue_after_errors`.
 pub static CONTINUES_AFTER_ERRORS: AtomicBool = AtomicBool::new(false);
 
-pub struct Layer {
+pub struct TrtPlugin {
     plugin: ManuallyDrop<Plugin>,
     caller: Option<Library>,
     summary: CString,
@@ -31,7 +31,7 @@ pub struct Layer {
     is_configured: bool,
 }
 
-impl Drop for Layer {
+impl Drop for TrtPlugin {
     /// The last plugin of a world closes its channels, and cxx would abort if that panicked.
     fn drop(&mut self) {
         // SAFETY: nothing uses the plugin after this.
@@ -43,7 +43,7 @@ impl Drop for Layer {
     }
 }
 
-impl Layer {
+impl TrtPlugin {
     pub fn new(plugin: Plugin, caller: Option<Library>) -> Self {
         let summary = raw::c_string(plugin.summary());
         let plugin = ManuallyDrop::new(plugin);

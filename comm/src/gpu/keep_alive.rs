@@ -5,26 +5,26 @@ use std::sync::{Arc, Mutex, Weak};
 use std::thread;
 use std::time::{Duration, Instant};
 
-use super::cuda::{Capture, Context, Event};
+use super::cuda::{Capture, CudaContext, Event};
 use crate::rendezvous::Watch;
 use crate::{Error, Result, Stream, lock};
 
 /// How long closing a channel waits for its queued calls, before leaving them to finish alone.
-const PATIENCE: Duration = Duration::from_millis(500);
+const CLOSE_TIMEOUT: Duration = Duration::from_millis(500);
 
 /// What could not be freed when its owner went, with the work that must end first.
-type Remains = (Option<Event>, Box<dyn Send>);
-static REMAINS: Mutex<Vec<Remains>> = Mutex::new(Vec::new());
+type Deferred = (Option<Event>, Box<dyn Send>);
+static DEFERRED: Mutex<Vec<Deferred>> = Mutex::new(Vec::new());
 
 /// Frees what earlier channels left behind, if it is idle now.
-pub(super) fn sweep() {
+pub(super) fn collect() {
     loop {
         // No driver call holds the lock, because a thread of the driver takes it when a graph ends.
-        let all = std::mem::take(&mut *lock(&REMAINS));
-        let is_busy = |(work, _): &Remains| work.as_ref().is_some_and(Event::is_pending);
+        let all = std::mem::take(&mut *lock(&DEFERRED));
+        let is_busy = |(work, _): &Deferred| work.as_ref().is_some_and(Event::is_pending);
         let (busy, idle): (Vec<_>, Vec<_>) = all.into_iter().partition(is_busy);
-        lock(&REMAINS).extend(busy);
-        // Dropping these can leave more remains.
+        lock(&DEFERRED).extend(busy);
+        // Dropping these can leave more to free.
         if idle.is_empty() {
             return;
         }
@@ -32,8 +32,8 @@ pub(super) fn sweep() {
 }
 
 /// A transport's hold on its `Resources`.
-pub(super) struct Lease<Resources: Send + Sync + 'static> {
-    context: Context,
+pub(super) struct KeepAlive<Resources: Send + Sync + 'static> {
+    context: CudaContext,
     /// `None` only during `drop`. The event follows the last call that was not captured.
     held: Option<(Arc<Shared<Resources>>, Event)>,
     last_capture: AtomicU64,
@@ -45,8 +45,8 @@ struct Shared<Resources: Send + 'static> {
     _watch: Watch,
 }
 
-impl<Resources: Send + Sync + 'static> Lease<Resources> {
-    pub fn new(context: Context, resources: Resources, watch: Watch) -> Result<Self> {
+impl<Resources: Send + Sync + 'static> KeepAlive<Resources> {
+    pub fn new(context: CudaContext, resources: Resources, watch: Watch) -> Result<Self> {
         let shared = Arc::new(Shared { resources: Some(resources), _watch: watch });
         let held = Some((shared, Event::new(context)?));
         Ok(Self { context, held, last_capture: u64::MAX.into() })
@@ -66,7 +66,7 @@ impl<Resources: Send + Sync + 'static> Lease<Resources> {
         stream: Stream,
         queue: impl FnOnce(&Resources) -> Result<()>,
     ) -> Result<()> {
-        if Context::of(stream)? != self.context {
+        if CudaContext::of(stream)? != self.context {
             return Err(Error::invalid(
                 "the stream belongs to another GPU or CUDA context than the channel's first call; \
                  use that context's streams, or give this engine another `channel`",
@@ -85,36 +85,36 @@ impl<Resources: Send + Sync + 'static> Lease<Resources> {
     }
 }
 
-impl<Resources: Send + Sync + 'static> Drop for Lease<Resources> {
+impl<Resources: Send + Sync + 'static> Drop for KeepAlive<Resources> {
     fn drop(&mut self) {
         let Some((shared, last_call)) = self.held.take() else { return };
         let start = Instant::now();
-        while last_call.is_pending() && start.elapsed() < PATIENCE {
+        while last_call.is_pending() && start.elapsed() < CLOSE_TIMEOUT {
             thread::sleep(Duration::from_micros(200));
         }
         let (is_pending, token) = (last_call.is_pending(), Arc::new(()));
-        let remains = Arc::downgrade(&token);
-        lock(&REMAINS).push((Some(last_call), Box::new((shared, token))));
-        sweep();
+        let deferred = Arc::downgrade(&token);
+        lock(&DEFERRED).push((Some(last_call), Box::new((shared, token))));
+        collect();
         if is_pending {
             // Peers hear that this member has left only once its call has ended.
             let _ = thread::Builder::new()
-                .name("mdtrt-sweep".into())
-                .spawn(|| sweep_until_gone(remains));
+                .name("mdtrt-collect".into())
+                .spawn(|| collect_until_gone(deferred));
         }
     }
 }
 
-fn sweep_until_gone(remains: Weak<()>) {
-    while remains.strong_count() > 0 {
+fn collect_until_gone(deferred: Weak<()>) {
+    while deferred.strong_count() > 0 {
         thread::sleep(Duration::from_millis(50));
-        sweep();
+        collect();
     }
 }
 
 impl<Resources: Send + 'static> Drop for Shared<Resources> {
-    /// A graph's end runs this on a thread that may not call CUDA, so freeing is left to `sweep`.
+    /// A graph's end runs this on a thread that may not call CUDA, so freeing is left to `collect`.
     fn drop(&mut self) {
-        lock(&REMAINS).push((None, Box::new(self.resources.take())));
+        lock(&DEFERRED).push((None, Box::new(self.resources.take())));
     }
 }

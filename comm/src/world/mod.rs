@@ -1,17 +1,23 @@
 //! Binds logical ranks to processes or threads, and owns their channels.
 
+mod channel;
+mod default;
+mod identity;
+mod launcher;
+
 use std::cell::RefCell;
 use std::collections::HashMap;
 use std::sync::{Arc, Mutex, OnceLock, Weak};
 
-use crate::channel::{self, Channel, ChannelKey};
+pub use self::channel::{Channel, ChannelKey};
+use self::identity::Identity;
+pub use self::identity::{RankSource, WorldConfig};
 use crate::health::{Health, tell_launcher};
 use crate::host::HostTransport;
-use crate::identity::{Identity, WorldConfig};
-use crate::rendezvous::{self, Invitation};
+use crate::rendezvous::{self, BootstrapConfig};
 use crate::settings::{self, Env, Settings};
 use crate::transport::StaleGraphs;
-use crate::{Buffer, DataType, Error, MemoryKind, Result, Stream, gpu, lock, stand_in};
+use crate::{Buffer, DataType, Error, MemoryKind, Result, Stream, gpu, lock};
 
 /// The version, and a hash of the sources that decide what ranks send each other.
 pub const BUILD: &str = concat!(env!("CARGO_PKG_VERSION"), "+", env!("MDTRT_PROTOCOL"));
@@ -113,15 +119,15 @@ impl World {
 
     /// Makes `world` act for the launcher's, on every thread. `None` ends that. Closes no channel.
     pub fn set_default(world: Option<World>) {
-        stand_in::choose(world.filter(|world| !world.is(&Self::launcher())));
+        default::choose(world.filter(|world| !world.is(&Self::launcher())));
     }
 
     /// The world that answers for this one, and for the launcher's the choice that made it so.
-    fn acting(&self) -> (World, Option<stand_in::Choice>) {
+    fn acting(&self) -> (World, Option<default::Choice>) {
         if !LAUNCHER.get().is_some_and(|launcher| self.is(launcher)) {
             return (self.clone(), None);
         }
-        let (world, choice) = stand_in::chosen();
+        let (world, choice) = default::chosen();
         (world.unwrap_or_else(|| self.clone()), Some(choice))
     }
 
@@ -258,14 +264,14 @@ impl Binding {
         settings: &Settings,
         stream: Stream,
     ) -> Result<Channel> {
-        let invitation = Invitation {
+        let config = BootstrapConfig {
             key,
             job_members: self.identity.members(),
-            terms: &terms(key.world_size, memory, settings),
+            config_checks: &config_checks(key.world_size, memory, settings),
             timeout: settings.connect_timeout,
             health: &self.health,
         };
-        let mesh = rendezvous::meet(&invitation, || self.identity.venue())?;
+        let mesh = rendezvous::meet(&config, || self.identity.rendezvous())?;
         let health = Arc::new(Health::within(self.health.clone()));
         let transport = match memory {
             MemoryKind::Gpu => gpu::connect(mesh, key, health.clone(), settings, stream)?,
@@ -277,10 +283,14 @@ impl Binding {
     }
 }
 
-/// What members must agree on. The version comes first, since other versions may list other terms.
-fn terms(world_size: u32, memory: MemoryKind, settings: &Settings) -> [(String, String); 6] {
+/// What members must agree on. The version comes first, since other versions may list other checks.
+fn config_checks(
+    world_size: u32,
+    memory: MemoryKind,
+    settings: &Settings,
+) -> [(String, String); 6] {
     let number = |value: Option<u64>| value.map_or("unset".into(), |n| n.to_string());
-    let terms = [
+    let config_checks = [
         ("mdtrt version", BUILD.into()),
         ("world_size", world_size.to_string()),
         ("memory", format!("{memory:?}")),
@@ -288,7 +298,7 @@ fn terms(world_size: u32, memory: MemoryKind, settings: &Settings) -> [(String, 
         (settings::ONESHOT_BYTES, number(settings.oneshot_bytes)),
         (settings::PCIE_WARPS, number(settings.pcie_warps.map(u64::from))),
     ];
-    terms.map(|(name, value)| (name.into(), value))
+    config_checks.map(|(name, value)| (name.into(), value))
 }
 
 #[cfg(test)]
@@ -297,8 +307,8 @@ mod tests {
 
     /// One build on a machine with no GPU cannot make ranks that differ in these.
     #[test]
-    fn the_terms_hold_the_sources_hash_and_the_kind_of_memory() {
-        let of = |memory| terms(2, memory, &Settings::default());
+    fn the_config_checks_hold_the_sources_hash_and_the_kind_of_memory() {
+        let of = |memory| config_checks(2, memory, &Settings::default());
         let build = &of(MemoryKind::Gpu)[0].1;
         let hash = build.split_once('+').expect("a hash after the version").1;
         assert!(hash.len() == 12 && u64::from_str_radix(hash, 16).is_ok(), "{build}");
@@ -311,7 +321,8 @@ mod tests {
         let world = World::with_settings(config, Settings::default()).unwrap();
         // What a rebinding does to the binding that a meeting holds.
         world.binding().unwrap().health.retire();
-        let key = ChannelKey { world_size: 1, rank: 0, members: vec![0], channel: 0, context: 0 };
+        let key =
+            ChannelKey { world_size: 1, rank: 0, members: vec![0], channel: 0, context_index: 0 };
         let error = world.channel(&key, Stream::DEFAULT).err().expect("an error");
         assert!(error.to_string().contains("rebound"), "{error}");
     }

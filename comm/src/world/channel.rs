@@ -3,8 +3,8 @@
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Weak};
 
+use super::default::Choice;
 use crate::health::Health;
-use crate::stand_in::Choice;
 use crate::transport::{StaleGraphs, Transport};
 use crate::{
     Buffer, Call, CallLayout, DataType, Error, ErrorKind, Group, MemoryKind, Result, Stream, gpu,
@@ -23,7 +23,7 @@ pub struct ChannelKey {
     /// The plugin's `channel` field.
     pub channel: u32,
     /// Tells apart the execution contexts of one engine.
-    pub context: u32,
+    pub context_index: u32,
 }
 
 impl ChannelKey {
@@ -46,7 +46,7 @@ impl ChannelKey {
 #[derive(Clone)]
 pub struct Channel(
     Arc<Inner>,
-    /// For the launcher's world: which choice of its stand-in gave this handle.
+    /// For the launcher's world: which choice of the default world gave this handle.
     Option<Choice>,
 );
 

@@ -15,46 +15,46 @@ use crate::{Error, Result};
 const POLL: Duration = Duration::from_millis(50);
 /// Between a failure and the abort. Peers hear of it before they get the aborted kernels' data, and
 /// a call that had just passed its check of the group's health leaves NCCL.
-const NOTICE: Duration = Duration::from_millis(500);
+const ABORT_DELAY: Duration = Duration::from_millis(500);
 /// Between the last use and freeing. Most processes exit in that time, and then need not wait for
 /// NCCL, which crashes if `exit` dismantles CUDA while it frees.
-const LINGER: Duration = Duration::from_secs(3);
+const FREE_DELAY: Duration = Duration::from_secs(3);
 
 /// A communicator that is aborted if its group fails, and freed in the background after `drop`.
-pub(super) struct Kept {
-    // Dropped first, so that the keeper's is the last handle: freeing GPU memory waits for the GPU.
+pub(super) struct Watched {
+    // Dropped first, so that the watchdog's is the last handle: freeing GPU memory waits for the GPU.
     pub communicator: Arc<Communicator>,
     _open: Sender<()>,
 }
 
 /// Joins the other members, unless `monitor` gives up first.
-pub(super) fn start(communicator: Communicator, id: Id, monitor: &Arc<Monitor>) -> Result<Kept> {
+pub(super) fn start(communicator: Communicator, id: Id, monitor: &Arc<Monitor>) -> Result<Watched> {
     let communicator = Arc::new(communicator);
     let (open, closed) = mpsc::channel();
     let (joining, joined) = mpsc::channel::<()>();
-    let (kept, observer) = (communicator.clone(), monitor.clone());
+    let (watched, observer) = (communicator.clone(), monitor.clone());
     spawn("mdtrt-nccl", move || {
-        let (joiner, reporter) = (kept.clone(), observer.clone());
+        let (joiner, reporter) = (watched.clone(), observer.clone());
         let joiner = spawn("mdtrt-nccl-join", move || {
             let _ = reporter.end(joiner.join(id));
             drop(joining);
         });
         match joiner {
-            Ok(joiner) => keep(kept, &observer, joiner, &closed),
+            Ok(joiner) => watch(watched, &observer, joiner, &closed),
             Err(error) => drop(observer.end(Err(error))),
         }
     })?;
 
-    let kept = Kept { communicator, _open: open };
+    let watched = Watched { communicator, _open: open };
     while monitor.is_in_set_up() && monitor.health.check().is_ok() {
         let _ = joined.recv_timeout(POLL);
         // A lone member has no watcher to do this.
         monitor.tick();
     }
-    monitor.health.check().map(|()| kept)
+    monitor.health.check().map(|()| watched)
 }
 
-fn keep(
+fn watch(
     communicator: Arc<Communicator>,
     monitor: &Monitor,
     joiner: JoinHandle<()>,
@@ -69,7 +69,7 @@ fn keep(
     let aborts = has_failed();
     if aborts {
         monitor.progress.halt();
-        thread::sleep(NOTICE);
+        thread::sleep(ABORT_DELAY);
         while !communicator.can_abort() && !joiner.is_finished() {
             thread::sleep(POLL);
         }
@@ -77,7 +77,7 @@ fn keep(
         unsafe { communicator.abort() };
     }
     let _ = (joiner.join(), closed.recv());
-    thread::sleep(LINGER);
+    thread::sleep(FREE_DELAY);
     // SAFETY: the transport, its queued calls and its graphs are all gone.
     exit::unless_begun(move || unsafe { communicator.free(aborts) });
 }

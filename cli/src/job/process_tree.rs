@@ -1,6 +1,6 @@
 //! Finds and signals this process's children, adopted ones included.
 //!
-//! A child's id cannot be reused until we reap it, so no stranger is ever signalled.
+//! A child's id cannot be reused until we reap it, so no other process is ever signalled.
 
 use std::fs;
 

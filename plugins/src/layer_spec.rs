@@ -14,7 +14,7 @@ const MAX_NAME_BYTES: usize = 4096;
 
 /// One collective of a model.
 #[derive(Debug)]
-pub struct Layer {
+pub struct LayerSpec {
     operation: &'static Operation,
     name: String,
     fields: Fields,
@@ -25,7 +25,7 @@ pub struct Layer {
     pub(crate) signature: Signature,
 }
 
-impl Layer {
+impl LayerSpec {
     /// From a user's fields, or from the one field that an engine saved.
     pub(crate) fn new(op: &'static Operation, name: &str, given: &[RawField]) -> Result<Self> {
         if name.len() > MAX_NAME_BYTES {

@@ -8,32 +8,32 @@
 
 namespace mdtrt {
 
-struct AnyTeam {
+struct AnyGroupShape {
   static constexpr bool kIsFixed = false;
   // The most slots in use, and the most for one member.
-  static constexpr uint32_t kSlots = SLOTS, kDepth = SLOTS / 2;
+  static constexpr uint32_t kSlots = SLOTS, kLinesPerRank = SLOTS / 2;
 
   static MDTRT_INLINE uint32_t members(const Route& route) { return route.members; }
-  static MDTRT_INLINE uint32_t depth(const Route& route) { return route.depth; }
+  static MDTRT_INLINE uint32_t lines_per_rank(const Route& route) { return route.lines_per_rank; }
   static MDTRT_INLINE uint32_t first_slots(const Route& route) { return route.first_slots; }
-  static MDTRT_INLINE uint32_t place(const Route& route, uint32_t slot) {
-    return route.place[slot];
+  static MDTRT_INLINE uint32_t mailbox_slot(const Route& route, uint32_t slot) {
+    return route.mailbox_slot[slot];
   }
 };
 
 // For a group in ascending order, whose size is a power of two.
 template <uint32_t kMembers, uint32_t kSlotsEach>
-struct FixedTeam {
+struct FixedGroupShape {
   static constexpr bool kIsFixed = true;
-  static constexpr uint32_t kSlots = kMembers * kSlotsEach, kDepth = kSlotsEach;
+  static constexpr uint32_t kSlots = kMembers * kSlotsEach, kLinesPerRank = kSlotsEach;
 
   static MDTRT_INLINE uint32_t members(const Route&) { return kMembers; }
-  static MDTRT_INLINE uint32_t depth(const Route&) { return kDepth; }
+  static MDTRT_INLINE uint32_t lines_per_rank(const Route&) { return kLinesPerRank; }
   static MDTRT_INLINE uint32_t first_slots(const Route&) {
-    return low_bits(kSlots) / low_bits(kDepth);
+    return low_bits(kSlots) / low_bits(kLinesPerRank);
   }
-  static MDTRT_INLINE uint32_t place(const Route&, uint32_t slot) {
-    return slot / kDepth * (SLOTS / kMembers) + slot % kDepth;
+  static MDTRT_INLINE uint32_t mailbox_slot(const Route&, uint32_t slot) {
+    return slot / kLinesPerRank * (SLOTS / kMembers) + slot % kLinesPerRank;
   }
 };
 

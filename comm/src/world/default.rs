@@ -1,4 +1,5 @@
-//! The world that acts for the launcher's, so that a framework can move contexts that it never sees.
+//! The process-wide default world, which acts for the launcher's. Torch-TensorRT makes execution
+//! contexts itself, so `mdtrt.torch` changes their ranks by changing this default.
 
 use std::sync::Mutex;
 use std::sync::atomic::{AtomicU64, Ordering};
