@@ -82,25 +82,25 @@ def _rank(variables, work, arguments):
 
 @contextlib.contextmanager
 def plugin_calls():
-    """Counts the eager calls of each plugin, so that a test notices if torch does the work."""
-    from mdtrt.torch._groups import Binding
+    """Counts the calls of each op as it runs, so that a test notices if torch does the work."""
+    from mdtrt.torch import _ops
 
-    counts, plugin = collections.Counter(), Binding.plugin
+    counts, run = collections.Counter(), _ops._run
 
-    def counted(self, memory, operation, fields):
-        counts[operation.plugin] += 1
-        return plugin(self, memory, operation, fields)
+    def counted(call):
+        counts[call.operation.plugin] += 1
+        return run(call)
 
-    with mock.patch.object(Binding, "plugin", counted):
+    with mock.patch.object(_ops, "_run", counted):
         yield counts
 
 
 @contextlib.contextmanager
-def warnings_logged() -> Iterator[list[str]]:
-    """What mdtrt's logger warns of. pytest's own capture of logs is off."""
+def logged(level: str) -> Iterator[list[str]]:
+    """What mdtrt's logger is given at `level`. pytest's own capture of logs is off."""
     messages: list[str] = []
     with mock.patch.object(
-        logging.getLogger("mdtrt"), "warning", lambda text, *values: messages.append(text % values)
+        logging.getLogger("mdtrt"), level, lambda text, *values: messages.append(text % values)
     ):
         yield messages
 

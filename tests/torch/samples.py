@@ -3,7 +3,7 @@
 import torch
 from torch.distributed import _functional_collectives as collectives
 
-import mdtrt.torch  # noqa: F401
+import mdtrt.torch
 
 ours = torch.ops.mdtrt
 
@@ -90,3 +90,9 @@ def three_norms():
 
     inputs = (torch.randn(4, 32).half(), torch.randn(4, 32).half(), torch.tensor(4.0))
     return exported(forward, [torch.nn.RMSNorm(32, 1e-6, dtype=torch.half)], inputs), inputs
+
+
+def to_onnx(program, path, **options):
+    table = mdtrt.torch.onnx_translations(**options)
+    options = {"custom_translation_table": table, "opset_version": 23, "external_data": False}
+    torch.onnx.export(program, f=path, verbose=False, **options)

@@ -1,50 +1,124 @@
-"""torch.onnx.export, then the real parser and builder, then `mdtrt inspect`."""
+"""torch.onnx.export, then the real parser and builder, `mdtrt inspect` and the Evaluator."""
 
 import re
 
+import numpy as np
+import onnx
+import pytest
 import torch
 import torch.distributed as dist
+from torch.testing._internal.distributed.fake_pg import FakeStore
 
 import mdtrt.torch
 from mdtrt._files import command_path
+from mdtrt._schema import operations
 from mdtrt._tensorrt import import_tensorrt
-from mdtrt.torch._table import OPERATIONS
+from mdtrt.onnx import Evaluator
 from ranks import on_ranks
-from samples import every_op, three_norms
-from support import build_engine, run
+from samples import Function, every_op, ours, reduced, three_norms, to_onnx
+from support import build_engine, on_threads, run
 
 
-def export(program, inputs, path):
-    table = mdtrt.torch.onnx_translations()
-    options = {"custom_translation_table": table, "opset_version": 23, "external_data": False}
-    torch.onnx.export(program, inputs, path, **options)
+def unordered(rank):
+    """Each rank reads its collectives in another order, and rank 1 never reads its last."""
+
+    def forward(x):
+        first, second = reduced(x), reduced(x * 100, "max")
+        last = ours.gather_to_root(x, world_size=2)
+        return second * 2 + first if rank else (first * 2 + second, last)
+
+    return Function(forward).eval()
 
 
-def export_as_rank_0_of_2(folder):
-    from torch.testing._internal.distributed.fake_pg import FakeStore
-
-    dist.init_process_group("fake", rank=0, world_size=2, store=FakeStore())
-    program, inputs = three_norms()
-    export(mdtrt.torch.fuse(program), inputs, folder / "norms.onnx")
-
-    export(*every_op()[:2], folder / "every.onnx")
+def branches(x):
+    first = reduced(x)
+    return torch.cond(x.sum() > 0, lambda x: reduced(x, "max") + 1, lambda x: x + 2, [x]) + first
 
 
-def layers_in_engine(model):
-    return run(command_path(), "inspect", build_engine(model)).stdout
+def export_all(folder):
+    inputs = (torch.ones(2, 3),)
+    for rank in range(2):
+        dist.init_process_group("fake", rank=rank, world_size=2, store=FakeStore())
+        for name, module in [("unordered", unordered(rank)), ("branches", Function(branches))]:
+            program = mdtrt.torch.export(module.eval(), inputs, model_id=7)
+            to_onnx(program, folder / f"{name}{rank}.onnx")
+        if rank == 0:
+            to_onnx(mdtrt.torch.fuse(three_norms()[0], any_rank=True), folder / "norms.onnx")
+            to_onnx(torch.export.export(*every_op()[:2]), folder / "every.onnx", model_id=9)
+        dist.destroy_process_group()
 
 
-def test_an_exported_model_builds_and_lists_its_plugins(tmp_path):
-    on_ranks(1, export_as_rank_0_of_2, tmp_path)
+@pytest.fixture(scope="module")
+def folder(job_environment, tmp_path_factory):
+    on_ranks(1, export_all, folder := tmp_path_factory.mktemp("onnx"))
+    return folder
 
-    listing = layers_in_engine(tmp_path / "norms.onnx")
+
+def identities(path):
+    nodes = [node for node in onnx.load(path).graph.node if node.domain == "mdtrt"]
+    fields = [{it.name: it.i for it in node.attribute} for node in nodes]
+    return {(it["rank"], it["model"]) for it in fields}
+
+
+def test_an_exported_model_builds_and_lists_its_plugins(folder):
+    listing = run(command_path(), "inspect", build_engine(folder / "norms.onnx")).stdout
     assert listing.count("AllReduceRmsNorm") == 3 and listing.count("AllGather") == 1, listing
     assert sorted(re.findall(r"quant=(\w+)", listing)) == ["fp8", "none", "nvfp4"]
 
-    listing = layers_in_engine(tmp_path / "every.onnx")
-    for operation in OPERATIONS:
-        assert re.search(rf"\b{operation.plugin}\b", listing), listing
-    # The table lacks no plugin of the library's.
-    creators = import_tensorrt().get_plugin_registry().all_creators
-    names = {creator.name for creator in creators if creator.plugin_namespace == "mdtrt"}
-    assert names == {operation.plugin for operation in OPERATIONS}
+    listing = run(command_path(), "inspect", build_engine(folder / "every.onnx")).stdout
+    for name in operations():
+        assert re.search(rf"\b{name}\b", listing), listing
+
+
+def test_a_file_saves_its_rank_and_model_unless_any_rank_may_run_it(folder):
+    assert identities(folder / "unordered1.onnx") == {(1, 7)}
+    assert identities(folder / "every.onnx") == {(0, 9)}  # The translation alone does it too.
+    assert identities(folder / "norms.onnx") == {(-1, 0)}
+
+
+def schedule(model):
+    """The name and the stream of each plugin layer, in the order in which the engine runs them."""
+    mdtrt.load()
+    trt, lines = import_tensorrt(), []
+
+    class Recorder(trt.ILogger):
+        def log(self, _, message):
+            lines.extend(message.splitlines())
+
+    builder = trt.Builder(logger := Recorder())
+    network = builder.create_network(1 << int(trt.NetworkDefinitionCreationFlag.STRONGLY_TYPED))
+    parser, config = trt.OnnxParser(network, logger), builder.create_builder_config()
+    assert parser.parse_from_file(str(model)), parser.get_error(0)
+    config.profiling_verbosity, config.max_aux_streams = trt.ProfilingVerbosity.DETAILED, 4
+    assert builder.build_serialized_network(network, config)
+    found = (re.match(r"Name: (\S+), LayerType: Plugin.*StreamId: (\d+)", it) for it in lines)
+    return [(layer[1], int(layer[2])) for layer in found if layer]
+
+
+def check_schedules(folder):
+    for rank in range(2):
+        model = folder / f"unordered{rank}.onnx"
+        due = [node.name for node in onnx.load(model).graph.node if node.domain == "mdtrt"]
+        assert len(due) == 3 and schedule(model) == [(name, 0) for name in due]
+
+
+def test_the_builder_keeps_every_collective_in_order_and_on_one_stream(folder):
+    on_ranks(1, check_schedules, folder)  # TensorRT keeps the first logger of a process.
+
+
+def evaluate(folder, name, runs):
+    def work(rank):
+        evaluator = Evaluator(folder / f"{name}{rank}.onnx")
+        (x,) = onnx.load(folder / f"{name}{rank}.onnx").graph.input
+        feeds = ({x.name: np.full((2, 3), k * (rank + 1), np.float32)} for k in runs)
+        return [evaluator.run(feed)[0][0, 0] for feed in feeds]
+
+    return on_threads(2, work)
+
+
+def test_an_unread_collective_still_runs(folder):
+    assert evaluate(folder, "unordered", [1, 2]) == [[206, 412], [403, 806]]
+
+
+def test_collectives_in_a_branch_are_exported(folder):
+    assert evaluate(folder, "branches", [1, -1]) == [[6, -2], [6, -3]]

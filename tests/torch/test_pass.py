@@ -11,7 +11,7 @@ from transformers.models.llama.modeling_llama import LlamaRMSNorm
 from transformers.models.qwen2.modeling_qwen2 import Qwen2RMSNorm
 
 import mdtrt.torch
-from ranks import calls_in, plugin_calls, warnings_logged
+from ranks import calls_in, logged, plugin_calls
 from samples import (
     exported,
     fp8_by_model_optimizer,
@@ -185,12 +185,70 @@ def test_model_optimizers_quantizers_are_fused(quantize, due, scale, error):
     assert 0 < (result - norm(x + r)).norm() < error * result.norm()
 
 
-def test_only_collectives_that_could_change_places_get_tags():
-    module = check(
-        lambda x: reduced(reduced(x) + reduced(x + 1)), [torch.ones(2)], {"mdtrt::all_reduce": 3}
-    )
-    nodes = module.graph.find_nodes(op="call_function", target=ours.all_reduce.default)
-    assert [node.kwargs.get("tag", 0) for node in sorted(nodes)] == [0, 1, 0]
+def test_a_sum_is_not_moved_past_another_collective():
+    def forward(x, residual, weight):
+        first, second = reduced(x), reduced(x + 1, "max")
+        return torch.rms_norm(first + residual, [H], weight, 0.1), second
+
+    module = check(forward, (*torch.randn(2, 3, H), torch.randn(H)), {"mdtrt::all_reduce": 2})
+    assert [n.kwargs["reduce_op"] for n in module.graph.nodes if "group" in n.kwargs] == [
+        "sum",
+        "max",
+    ]
+
+
+@pytest.mark.parametrize(
+    ("function", "due"),
+    [
+        (lambda *xs: spelled_out(*xs)[0], "are fused into all_reduce_rms_norm"),
+        (
+            NEAR_MISSES["the variance is read"],
+            "plain all-reduce: output reads the inner value mean",
+        ),
+        (written_meanwhile, "plain all-reduce: a tensor is written in place"),
+        (lambda x, *_: reduced(x), "plain all-reduce: it is no sum that a residual"),
+        (lambda x, *_: reduced(x.double()), "stays with torch: mdtrt does not take torch.float64"),
+        (lambda x, *_: (dist.all_reduce(x), x)[1], "no plugin stands for c10d::allreduce_"),
+    ],
+)
+def test_the_log_says_what_was_done_and_why(function, due):
+    with logged("info") as lines:
+        mdtrt.torch.fuse(make_fx(function)(*torch.randn(2, 3, H), torch.randn(H)))
+    assert sum(due in line for line in lines) == 1, lines
+
+
+def test_norms_can_be_left_unfused():
+    module = make_fx(lambda *xs: spelled_out(*xs)[0])(*torch.randn(2, 3, H), torch.randn(H))
+    assert calls_in(mdtrt.torch.fuse(module, fuse_norms=False).graph) == PLAIN
+
+
+@pytest.mark.parametrize("shape", [(), (0, 3), (3, 0), (2, 1, 3), (1,) * 9])
+def test_a_result_has_its_shape_again_after_the_flat_call(shape):
+    check(lambda x: reduced(x) + 1, [torch.randn(shape)], PLAIN if len(shape) < 9 else THEIRS)
+
+
+def test_an_exported_program_keeps_its_values_without_sequences_and_nonzero():
+    def forward(x):
+        y = x.clone()
+        y[x[:, 0] > 0, :] = 2
+        first, second = torch.cat([y, reduced(x)]).split(x.shape[0])
+        return second - 3 * first
+
+    program, x = mdtrt.torch.fuse(exported(forward, [], (torch.ones(4, 3),))), torch.randn(9, 3)
+    assert not [
+        node for node in program.graph.nodes if node.name.startswith(("split", "index_put"))
+    ]
+    torch.testing.assert_close(program.module()(x), forward(x))
+
+
+def test_no_tracer_runs_a_collective_of_constants():
+    def forward(x):
+        return x + ours.all_reduce(torch.tensor(1.0), world_size=1, reduce_op="sum")
+
+    with plugin_calls() as calls:
+        graphs = [make_fx(forward, tracing_mode="fake")(torch.ones(2)).graph]
+        graphs.append(mdtrt.torch.fuse(exported(forward, [], (torch.ones(2),))).graph)
+    assert not calls and [calls_in(graph) for graph in graphs] == [PLAIN, PLAIN]
 
 
 def test_inductor_fuses_with_dynamic_shapes_and_the_import_can_be_undone():
@@ -240,15 +298,3 @@ def test_bad_arguments_are_named():
         ours.all_gather(x, world_size=2)
     with pytest.raises(mdtrt.Error, match="does not divide"):
         ours.reduce_scatter(x.to("meta"), world_size=2, reduce_op="sum")
-
-
-def test_fuse_warns_of_each_result_that_nothing_reads() -> None:
-    def forward(x: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:
-        ours.gather_to_root(x, world_size=1)
-        ours.all_reduce_rms_norm(x, x, weight, world_size=1, epsilon=0.1)
-        return ours.all_reduce_rms_norm(reduced(x), x, weight, world_size=1, epsilon=0.1)[0]
-
-    with warnings_logged() as warnings:
-        mdtrt.torch.fuse(exported(forward, [], (torch.ones(4, H), torch.ones(H))))
-    assert len(warnings) == 2, warnings
-    assert "gather_to_root" in warnings[0] and "all_reduce_rms_norm" in warnings[1]

@@ -4,7 +4,9 @@ What is not real: torch's answers about the GPU and its CUDA version, and the ne
 add a plugin layer, which TensorRT-RTX and the lean runtime lack.
 """
 
+import contextlib
 import ctypes
+import itertools
 import json
 import os
 import subprocess
@@ -26,7 +28,7 @@ from torch.fx.experimental.proxy_tensor import make_fx
 from torch.testing._internal.distributed.fake_pg import FakeStore
 
 import mdtrt
-from ranks import calls_in, on_ranks, plugin_calls, warnings_logged
+from ranks import calls_in, logged, on_ranks, plugin_calls
 from support import tensorrt_headers
 
 sys.modules["tensorrt"] = tensorrt_rtx  # Even beside the full product. 2.15 has no wheel for RTX.
@@ -39,21 +41,22 @@ with mock.patch("torch.version.cuda", "12.8"):
     import torch_tensorrt
     import tensorrt as trt  # isort: skip
     from torch_tensorrt.dynamo import CompilationSettings, lowering, partitioning
+    from torch_tensorrt.dynamo._engine_cache import BaseEngineCache
     from torch_tensorrt.dynamo.backend import backends
     from torch_tensorrt.dynamo.conversion import DYNAMO_CONVERTERS, TRTInterpreter
     from torch_tensorrt.dynamo.conversion.impl import nccl_ops
-    from torch_tensorrt.dynamo.lowering.passes import constant_folding
     from torch_tensorrt.dynamo.lowering.passes._aten_lowering_pass import ATEN_POST_LOWERING_PASSES
+    from torch_tensorrt.dynamo.runtime import TorchTensorRTModule
 
     import mdtrt.torch
     from common import Block
-    from mdtrt.torch import _groups
-    from mdtrt.torch._table import OPERATIONS
-    from samples import Function, every_op, exported, reduced, three_norms
+    from mdtrt.torch import _groups, _ops
+    from mdtrt.torch._operations import OPERATIONS
+    from samples import Function, every_op, exported, ours, reduced, three_norms
 
 RELEASE = tuple(map(int, torch_tensorrt.__version__.split(".")[:2]))
 TYPES = {"fp32": trt.float32, "fp16": trt.float16, "bf16": trt.bfloat16}
-TYPES |= {"fp8": trt.DataType.FP8, "fp4": trt.DataType.FP4}
+TYPES |= {"int32": trt.int32, "fp8": trt.DataType.FP8, "fp4": trt.DataType.FP4}
 
 
 @pytest.fixture
@@ -79,13 +82,13 @@ def layers(two_ranks):
             key: text if text.isalnum() and not text.isdigit() else json.loads(text)
             for key, text in (pair.split("=") for pair in pairs)
         }
-        added.append({"plugin": name} | fields)
         names = {dtype: name for name, dtype in TYPES.items()}
         given = [mdtrt.Tensor(names[x.dtype], tuple(x.shape)) for x in inputs]
         outputs = [
             network.add_input(f"plugin{len(added)}_{index}", TYPES[y.dtype], y.shape)
             for index, y in enumerate(mdtrt.Plugin(name, fields).describe_outputs(given))
         ]
+        added.append({"plugin": name, "inputs": inputs, "outputs": outputs} | fields)
         kind = SimpleNamespace(name="PLUGIN_V3")
         return SimpleNamespace(type=kind, num_outputs=len(outputs), get_output=outputs.__getitem__)
 
@@ -109,18 +112,19 @@ def nodes_left_to_torch(split):
 
 
 def convert(program):
-    make_network(*lower(program))
+    return make_network(*lower(program))
 
 
 def make_network(module, settings):
     """Partitions, and converts the one engine that must result."""
     DYNAMO_CONVERTERS.set_compilation_settings(settings)
-    assert settings.max_aux_streams == 0
     split, _ = partitioning.fast_partition(module, min_block_size=1)
     assert nodes_left_to_torch(split) == []
     (engine,) = [child for name, child in split.named_children() if "_run_on_acc" in name]
     inputs = partitioning.construct_submodule_inputs(engine)
-    TRTInterpreter(engine, inputs, compilation_settings=settings)._construct_trt_network_def()
+    interpreter = TRTInterpreter(engine, inputs, compilation_settings=settings)
+    interpreter._construct_trt_network_def()
+    return interpreter
 
 
 def test_the_pass_fuses_inside_the_lowering_and_the_converters_make_plugins(layers):
@@ -145,12 +149,14 @@ def test_torch_compile_fuses_a_dtensor_model(layers):
     with mock.patch.object(backends, "compile_module", compile_module):
         torch.compile(model, backend="torch_tensorrt", options=options)(torch.ones(8, 64))
     assert [layer["plugin"] for layer in layers] == ["AllReduceRmsNorm"]
+    # It must meet a rank that runs the same code eagerly.
+    assert (layers[0]["rank"], layers[0].get("model", 0)) == (-1, 0)
 
 
 def test_every_op_has_a_converter(layers):
     module, inputs, calls = every_op()
     convert(torch.export.export(module, inputs))
-    assert [layer["plugin"] for layer in layers] == [it.plugin for it in OPERATIONS]
+    assert [layer["plugin"] for layer in layers] == list(OPERATIONS)
     for layer, (_, _, kwargs) in zip(layers, calls, strict=True):
         assert {key: layer[key] for key in kwargs} == pytest.approx(kwargs)
 
@@ -161,27 +167,119 @@ def test_where_networks_take_no_plugins_our_ops_stay_in_torch(two_ranks):
     assert nodes_left_to_torch(split) == ["mdtrt.all_reduce.default"]
 
 
-def test_a_collective_of_constants_does_not_run_while_compiling(two_ranks: None) -> None:
-    def forward(x: torch.Tensor) -> torch.Tensor:
-        return x + collectives.broadcast(torch.zeros(4, 2) + 1, 0, dist.group.WORLD)
+@pytest.fixture
+def disabled():
+    mdtrt.torch.disable()
+    yield
+    mdtrt.torch.enable()
 
+
+def of_constants(collective):
+    """The graph that lowering leaves. No call may run meanwhile."""
+    module = Function(lambda x: x + collective(torch.zeros(4, 2) + 1))
     with plugin_calls() as calls:
-        module, _ = lower(torch.export.export(Function(forward), (torch.ones(4, 2),)))
-    assert not calls and calls_in(module.graph) == {"mdtrt::broadcast": 1}
-    (broadcast,) = module.graph.find_nodes(
-        op="call_function", target=torch.ops.mdtrt.broadcast.default
-    )
+        graph = lower(torch.export.export(module, (torch.ones(4, 2),)))[0].graph
+    assert not calls and calls_in(graph) == {"mdtrt::broadcast": 1}
+    return graph
+
+
+def test_a_collective_of_constants_does_not_run_while_compiling(two_ranks):
+    graph = of_constants(lambda x: collectives.broadcast(x, 0, dist.group.WORLD))
+    (broadcast,) = graph.find_nodes(op="call_function", target=ours.broadcast.default)
     assert broadcast.args[0].op == "get_attr"  # Other constants are still folded.
 
 
-def test_the_pass_warns_of_a_result_that_nothing_reads(two_ranks: None) -> None:
-    def forward(x: torch.Tensor) -> torch.Tensor:
-        torch.ops.mdtrt.gather_to_root(x, world_size=2)
-        return x + 1
+def test_nor_does_it_after_disable(two_ranks, disabled):
+    of_constants(lambda x: ours.broadcast(x, world_size=2))
 
-    with warnings_logged() as warnings:
-        lower(torch.export.export(Function(forward), (torch.ones(4, 2),)))
-    assert len(warnings) == 1 and "gather_to_root" in warnings[0]
+
+def independent_and_unread(x):
+    first = ours.all_reduce(x, world_size=2, reduce_op="max")
+    second = ours.broadcast(x, world_size=2)
+    ours.gather_to_root(x, world_size=2)
+    return second * 2 + first
+
+
+def is_computed_from(network, tensor, source):
+    layers = [network.get_layer(index) for index in range(network.num_layers)]
+    reached = {source.name}
+    for layer in layers:
+        inputs = filter(None, map(layer.get_input, range(layer.num_inputs)))
+        if reached & {x.name for x in inputs}:
+            reached |= {layer.get_output(index).name for index in range(layer.num_outputs)}
+    return tensor.name in reached
+
+
+def test_plugins_are_chained_and_an_unread_one_feeds_the_result(layers, disabled):
+    interpreter = convert(exported(independent_and_unread, [], (torch.ones(4, 2),)))
+    assert [layer["plugin"] for layer in layers] == ["AllReduce", "Broadcast", "GatherToRoot"]
+    assert [layer.get("has_after", 0) for layer in layers] == [0, 1, 1]
+    for earlier, later in itertools.pairwise(layers):
+        assert later["inputs"][-1] is earlier["outputs"][-1]
+    network = interpreter.ctx.net
+    assert network.num_outputs == 1
+    assert is_computed_from(network, network.get_output(0), layers[-1]["outputs"][-1])
+
+
+@pytest.mark.parametrize("partition", [partitioning.fast_partition, partitioning.global_partition])
+@pytest.mark.parametrize("returns", [True, False])
+def test_partitions_keep_collectives_in_order(layers, partition, returns):
+    """The first sum waits for an op that stays in torch, and the second would not."""
+
+    def forward(x):
+        first = ours.all_reduce(x.lgamma(), world_size=2, reduce_op="max")
+        second = ours.broadcast(x + 1, world_size=2)
+        ours.gather_to_root(x, world_size=2)
+        return (second + 1, first + 1) if returns else ()
+
+    x = torch.ones(4, 2)
+    split, _ = partition(lower(torch.export.export(Function(forward), (x,)))[0], min_block_size=1)
+    assert any("_run_on_acc" in name for name, _ in split.named_children())
+    with mock.patch.object(_ops, "_run", side_effect=lambda call: [x.clone()]) as run:
+        split(x)
+    plugins = [call.args[0].operation.plugin for call in run.call_args_list]
+    assert plugins == ["AllReduce", "Broadcast", "GatherToRoot"]
+
+
+@pytest.mark.parametrize(
+    ("options", "due"), [({"model_id": 7}, (0, 7)), ({"any_rank": True}, (-1, 0))]
+)
+def test_an_engine_of_an_exported_program_saves_its_rank_and_model(layers, options, due):
+    mdtrt.torch.enable(**options)
+    try:
+        convert(exported(reduced, [], (torch.ones(4, 2),)))
+    finally:
+        mdtrt.torch.enable()
+    assert [(layer["rank"], layer.get("model", 0)) for layer in layers] == [due]
+
+
+def test_the_engine_cache_tells_our_fields_apart(two_ranks):
+    def key(**changes):
+        fields = {"world_size": 4, "reduce_op": "sum", "group": [0, 1]} | changes
+        module = make_fx(lambda x: ours.all_reduce(x, **fields), tracing_mode="fake")(torch.ones(2))
+        return BaseEngineCache.get_hash(module, [], CompilationSettings())
+
+    changes = [{}, {"reduce_op": "max"}, {"group": [2, 3]}, {"rank": 1}, {"model": 5}]
+    assert len({key(**it) for it in changes * 2}) == len(changes)
+
+
+def run_a_refused_engine():
+    """The engine stands in for one whose plugin fails, and whose status is dropped."""
+    engine = TorchTensorRTModule.__new__(TorchTensorRTModule)
+    torch.nn.Module.__init__(engine)
+    with mock.patch.object(TorchTensorRTModule, "forward", lambda _, x: x):
+        assert engine(5) == 5
+        with mdtrt.World(memory="host", rank=0, size=2, rendezvous=f"alone {os.getpid()}"):
+            plugin = mdtrt.Plugin("AllReduce", {"world_size": 2, "reduce_op": "sum"})
+        x, y = ([mdtrt.Tensor("fp32", (2,), it.data_ptr(), it)] for it in torch.ones(2, 2))
+        with contextlib.suppress(mdtrt.Error):
+            plugin.enqueue(x, y)
+        with pytest.raises(mdtrt.Error, match="rank 1"):
+            engine(5)
+
+
+def test_an_engine_raises_once_a_call_has_failed():
+    on_ranks(1, run_a_refused_engine, start="fork", MDTRT_CONNECT_TIMEOUT=0.1)
 
 
 def test_the_import_can_be_undone(two_ranks):
@@ -189,8 +287,6 @@ def test_the_import_can_be_undone(two_ranks):
     mdtrt.torch.disable()
     try:
         assert ATEN_POST_LOWERING_PASSES.passes == passes[1:]
-        folder = constant_folding._TorchTensorRTConstantFolder
-        assert folder._deduce_value.__module__.startswith(("torch.", "torch_tensorrt."))
         module, _ = lower(exported(reduced, [], (torch.ones(4, 2),)))
         assert not any("mdtrt" in name for name in calls_in(module.graph))
     finally:
@@ -237,6 +333,21 @@ def test_its_own_ops_become_ours(layers):
 # ---- The stock fallback ----
 
 stock_fallback = pytest.mark.skipif(RELEASE > (2, 11), reason="later releases do not use it")
+
+
+@stock_fallback
+@pytest.mark.parametrize(
+    ("op", "members", "dropped"),
+    [("sum", [0, 1], None), ("max", [0, 1], "reduce op"), ("sum", [0], "group")],
+)
+def test_it_is_denied_what_it_would_get_wrong(two_ranks, disabled, op, members, dropped):
+    group = dist.new_group(members)
+    module = Function(lambda x: collectives.reduce_scatter_tensor(x, op, 0, group) + 1)
+    module, _ = lower(torch.export.export(module, (torch.ones(4, 2),)))
+    (node,) = (node for node in module.graph.nodes if "fused_nccl" in str(node.target))
+    with logged("info") as lines:
+        assert (node in DYNAMO_CONVERTERS) == (dropped is None)
+    assert [line.rpartition("drops its ")[2] for line in lines] == ([dropped] if dropped else [])
 
 
 def legacy_creator(name):

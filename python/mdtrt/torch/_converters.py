@@ -1,18 +1,39 @@
 """Torch-TensorRT's converters for our ops. Import it only once Torch-TensorRT has been."""
 
+import dataclasses
+import itertools
 from typing import Any
 
 import numpy as np
 import tensorrt as trt
-import torch
-from torch_tensorrt import dtype as torch_tensorrt_dtype
-from torch_tensorrt.dynamo.conversion._ConverterRegistry import dynamo_tensorrt_converter
+from torch.fx import Node
 from torch_tensorrt.dynamo.conversion.converter_utils import get_trt_tensor, set_layer_name
 
 from mdtrt._capi import library
 from mdtrt._error import Error
 from mdtrt._plugin import FieldValue
+from mdtrt.torch._dequantize import DEQUANTIZE
 from mdtrt.torch._ops import OPS
+from mdtrt.torch._ordering import ORDER_AFTER
+from mdtrt.torch._torch_tensorrt_internals import dynamo_tensorrt_converter, tensorrt_type
+
+_numbers = itertools.count()
+
+
+@dataclasses.dataclass
+class _Network:
+    """What we keep while one network is made."""
+
+    number: int = dataclasses.field(default_factory=_numbers.__next__)
+    token: Any = None
+    # The bindings do not tie a plugin's life to its network's.
+    plugins: list[Any] = dataclasses.field(default_factory=list)
+
+    @staticmethod
+    def of(context: Any) -> "_Network":
+        network: _Network = vars(context).get("mdtrt") or _Network()
+        context.mdtrt = network
+        return network
 
 
 def takes_plugins(*_: object) -> bool:
@@ -20,35 +41,57 @@ def takes_plugins(*_: object) -> bool:
     return hasattr(trt.INetworkDefinition, "add_plugin_v3")
 
 
+def _takes_tie(node: Node, *_: object) -> bool:
+    return takes_plugins() and not node.args[2]
+
+
 def register() -> None:
-    converters = dict.fromkeys(OPS, _add_plugin)
-    for op, converter in (converters | {torch.ops.mdtrt.dequantize.default: _dequantize}).items():
-        options = {"capability_validator": takes_plugins, "supports_dynamic_shapes": True}
+    converters: dict[Any, Any] = dict.fromkeys(OPS, _add_plugin)
+    for op, converter in (converters | {DEQUANTIZE: _dequantize, ORDER_AFTER: _tie}).items():
+        validator = _takes_tie if op is ORDER_AFTER else takes_plugins
+        options = {"capability_validator": validator, "supports_dynamic_shapes": True}
         dynamo_tensorrt_converter(op, **options)(converter)
 
 
 def _add_plugin(context: Any, target: Any, args: Any, kwargs: Any, name: str) -> Any:
-    operation = OPS[target]
-    inputs, fields = operation.bind(args, kwargs)
-    creator = trt.get_plugin_registry().get_creator(operation.plugin, "1", "mdtrt")
+    call, network = OPS[target].bind(args, kwargs), _Network.of(context)
+    creator = trt.get_plugin_registry().get_creator(call.operation.plugin, "1", "mdtrt")
     if creator is None:
         raise Error("TensorRT no longer has mdtrt's plugins; call mdtrt.load()", "environment")
+    after = [] if network.token is None else [network.token]
+    fields = call.fields | {"has_after": len(after), "has_token": 1}
     encoded = [trt.PluginField(key, *_encode(field)) for key, field in fields.items()]
+    # Layers of equal name and fields count as contexts of one engine, and get channels of their
+    # own. A rank that compiles a function again would then no longer meet those that do not.
     plugin = creator.create_plugin(
-        name, trt.PluginFieldCollection(encoded), trt.TensorRTPhase.BUILD
+        f"{name}#{network.number}", trt.PluginFieldCollection(encoded), trt.TensorRTPhase.BUILD
     )
     if plugin is None:
         raise Error(library().mdtrt_last_error().decode(errors="replace"))
-    # The bindings do not tie a plugin's life to its network's.
-    vars(context).setdefault("mdtrt_plugins", []).append(plugin)
+    network.plugins.append(plugin)
 
-    tensors = [get_trt_tensor(context, x, f"{name}_{n}", min_rank=0) for n, x in enumerate(inputs)]
-    layer = context.net.add_plugin_v3(tensors, [], plugin)
+    tensors = [
+        get_trt_tensor(context, x, f"{name}_{role}", min_rank=0) for role, x in call.inputs.items()
+    ]
+    layer = context.net.add_plugin_v3(tensors + after, [], plugin)
     if layer is None:
         raise Error(f"TensorRT refused the layer {name}; its log says why")
     set_layer_name(layer, target, name)
-    outputs = [layer.get_output(index) for index in range(layer.num_outputs)]
-    return outputs if operation.returns_list else outputs[0]
+    *outputs, network.token = map(layer.get_output, range(layer.num_outputs))
+    return outputs if call.operation.returns_list else outputs[0]
+
+
+def _tie(context: Any, target: Any, args: Any, _: Any, name: str) -> Any:
+    """x minus the last token, which holds 0. Adding it would turn -0.0 into 0.0."""
+    x, token = get_trt_tensor(context, args[0], f"{name}_x", min_rank=0), _Network.of(context).token
+    if token is None:  # The earlier collective has run before this engine.
+        layer = context.net.add_identity(x)
+    else:
+        zero = context.net.add_shuffle(context.net.add_cast(token, x.dtype).get_output(0))
+        zero.reshape_dims = (1,) * len(x.shape)
+        layer = context.net.add_elementwise(x, zero.get_output(0), trt.ElementWiseOperation.SUB)
+    set_layer_name(layer, target, name)
+    return layer.get_output(0)
 
 
 def _encode(field: FieldValue) -> tuple[Any, Any]:
@@ -61,7 +104,7 @@ def _encode(field: FieldValue) -> tuple[Any, Any]:
 
 def _dequantize(context: Any, target: Any, args: Any, _: Any, name: str) -> Any:
     q, scale, block_scales, dtype = args
-    output_type = torch_tensorrt_dtype._from(dtype).to(trt.DataType)
+    output_type = tensorrt_type(dtype, trt.DataType)
     result = get_trt_tensor(context, scale, f"{name}_scale")
     # Block scales are themselves quantised, so they come first and scale the data.
     for index, data in enumerate([q] if block_scales is None else [block_scales, q]):

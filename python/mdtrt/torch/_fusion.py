@@ -1,34 +1,66 @@
 """Puts the fused op in the place of each pattern."""
 
+import logging
 import operator
 from typing import Any
 
 import torch
 from torch.fx import Graph, Node
 
-from mdtrt.torch._floats import as_constant
-from mdtrt.torch._graph import aten, erase_unread, insert, is_call, is_written_between, value
-from mdtrt.torch._patterns import Match, Quantizer, match
+from mdtrt.torch._collectives import communicates
+from mdtrt.torch._dequantize import DEQUANTIZE
+from mdtrt.torch._graph import (
+    as_constant,
+    aten,
+    between,
+    erase_unread,
+    insert,
+    is_call,
+    is_written_between,
+    value,
+)
+from mdtrt.torch._internals import is_erased, to_copy
+from mdtrt.torch._operations import OPERATIONS
+from mdtrt.torch._ops import op_of
+from mdtrt.torch._patterns import Match, Quantizer, matches, objection
+
+_log = logging.getLogger("mdtrt")
 
 
 def fuse_norms(graph: Graph) -> None:
-    if not any(is_call(node, "mdtrt::all_reduce") for node in graph.nodes):
-        return
+    sums = [node for node in graph.nodes if is_call(node, "mdtrt::all_reduce")]
+    reasons: dict[Node, str] = {}
     # From the end, so that the longest form of each pattern is met first.
-    for node in reversed(list(graph.nodes)):
-        if not node._erased and (found := match(node)):
-            _fuse(found)
+    for node in reversed(list(graph.nodes) if sums else []):
+        for found in () if is_erased(node) else matches(node):
+            if reason := objection(found) or _obstacle(found):
+                reasons.setdefault(found.all_reduce, reason)
+            else:
+                _fuse(found)
+                break
+    for node in sums:
+        if not is_erased(node):
+            reason = reasons.get(node, "it is no sum that a residual and a known norm follow")
+            _log.info("%s stays a plain all-reduce: %s", node.name, reason)
+
+
+def _obstacle(found: Match) -> str | None:
+    """Why the fused op cannot run where the residual is added."""
+    if passed := next(filter(communicates, between(found.all_reduce, found.new_residual)), None):
+        return f"fusing would move it past the collective {passed.name}"
+    if _late_inputs(found) is None:
+        return "the norm's weight or scale is not ready when the residual is added"
+    if is_written_between(found.all_reduce, found.result, found.inner):
+        return "a tensor is written in place before the norm ends"
+    epsilon = as_constant(found.epsilon)
+    if epsilon is None or not 0 <= epsilon < torch.finfo(torch.float32).max:
+        return "the norm's epsilon is not a constant of 0 or more"
+    return None
 
 
 def _fuse(found: Match) -> None:
-    place, quantizer = found.new_residual, found.quantizer
-    late = _late_inputs(found, [found.weight, quantizer and quantizer.factor])
-    if late is None or is_written_between(found.all_reduce, found.result, found.inner):
-        return
-    epsilon = as_constant(found.epsilon)
-    if epsilon is None or not 0 <= epsilon < torch.finfo(torch.float32).max:
-        return
-    for node in late:
+    place, quantizer, operation = found.new_residual, found.quantizer, OPERATIONS[found.plugin]
+    for node in _late_inputs(found) or []:
         place.prepend(node)
 
     x = found.all_reduce.args[0]
@@ -36,25 +68,29 @@ def _fuse(found: Match) -> None:
         x = insert(place, aten.reshape.default, x, found.view.args[1])
     weight = found.weight or _filled(place, x, [int(value(x).shape[-1])], 1.0)
     scale = quantizer and _scale(place, x, quantizer)
-    fields = {name: it for name, it in found.all_reduce.kwargs.items() if name != "reduce_op"}
-    fields |= {"epsilon": epsilon, "weight_offset": found.weight_offset}
+    inputs = {"x": x, "residual": found.residual, "weight": weight}
+    inputs |= {"bias": found.bias, "scale": scale}
+    fields = operation.keywords(found.all_reduce.kwargs)
+    fields |= {"epsilon": as_constant(found.epsilon), "weight_offset": found.weight_offset}
     fields["quant"] = quantizer.kind if quantizer else "none"
-    op = torch.ops.mdtrt.all_reduce_rms_norm.default
-    fused = insert(place, op, x, found.residual, weight, found.bias, scale, **fields)
+    fused = insert(place, op_of(operation), *operation.arguments(inputs), **fields)
 
     y, new_residual, *blocks = (
         insert(place, operator.getitem, fused, index) for index in range(len(value(fused)))
     )
     if quantizer and quantizer.dequantizes:
-        inputs = (y, scale, blocks[0] if blocks else None, value(found.result).dtype)
-        y = insert(place, torch.ops.mdtrt.dequantize.default, *inputs)
+        block_scales = blocks[0] if blocks else None
+        y = insert(place, DEQUANTIZE, y, scale, block_scales, value(found.result).dtype)
     found.result.replace_all_uses_with(y)
     place.replace_all_uses_with(new_residual)
     erase_unread(found.inner)
+    names = found.all_reduce.name, found.result.name, fused.name
+    _log.info("%s and the norm that ends in %s are fused into %s", *names)
 
 
-def _late_inputs(found: Match, inputs: list[Any]) -> list[Node] | None:
+def _late_inputs(found: Match) -> list[Node] | None:
     """The nodes that must move ahead of the residual's add, or None if they cannot."""
+    inputs: list[Any] = [found.weight, found.quantizer and found.quantizer.factor]
     late, pending = set(), [node for node in inputs if isinstance(node, Node)]
     while pending:
         node = pending.pop()
@@ -74,7 +110,7 @@ def _scale(place: Node, x: Node, quantizer: Quantizer) -> Node:
         scale = _filled(place, x, [1], scale)
     if value(scale).dtype != torch.float32 or value(scale).device != value(x).device:
         options = {"dtype": torch.float32, "device": value(x).device}
-        scale = insert(place, aten._to_copy.default, scale, **options)
+        scale = insert(place, to_copy, scale, **options)
     if quantizer.inverted:
         scale = insert(place, aten.reciprocal.default, scale)
     if quantizer.divisor != 1:

@@ -1,12 +1,20 @@
 """Reading and editing ATen graphs."""
 
-from collections.abc import Container, Iterable, Iterator
+from collections.abc import Container, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
-from torch._subclasses.fake_tensor import FakeTensor
-from torch.fx import Node
-from torch.fx.experimental.symbolic_shapes import statically_known_true, sym_eq
+from torch.fx import GraphModule, Node
+from torch.fx.experimental.symbolic_shapes import guard_float, statically_known_true, sym_eq
+
+from mdtrt.torch._internals import (
+    FakeTensor,
+    OpOverload,
+    dynamic_float_of,
+    is_erased,
+    pytree,
+    schema_of,
+)
 
 aten = torch.ops.aten
 
@@ -15,18 +23,30 @@ VIEWS = ("view", "reshape", "_unsafe_view")
 FLOATS = (torch.float32, torch.float16, torch.bfloat16)
 
 
+def op_name(node: object) -> str:
+    """The qualified name of the op that `node` calls, or else nothing."""
+    is_op = isinstance(node, Node) and isinstance(node.target, OpOverload)
+    return schema_of(node.target).name if isinstance(node, Node) and is_op else ""
+
+
 def is_call(node: object, *names: str) -> bool:
     """Whether `node` calls an overload of one of `names`, which are ATen's unless qualified."""
-    if not isinstance(node, Node) or not isinstance(node.target, torch._ops.OpOverload):
-        return False
-    name = node.target._schema.name
-    return name.removeprefix("aten::").removeprefix("prims::") in names
+    return op_name(node).removeprefix("aten::").removeprefix("prims::") in names
 
 
 def arguments(node: Node) -> list[Any]:
+    return filled_in(node.target, node.args, node.kwargs)
+
+
+def filled_in(op: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Any]:
     """A call's arguments in the order of its schema, with defaults filled in."""
-    rest = node.target._schema.arguments[len(node.args) :]
-    return [*node.args, *(node.kwargs.get(it.name, it.default_value) for it in rest)]
+    rest = schema_of(op).arguments[len(args) :]
+    return [*args, *(kwargs.get(it.name, it.default_value) for it in rest)]
+
+
+def graph_modules(root: GraphModule) -> list[GraphModule]:
+    """`root`, and the branches and bodies that it holds."""
+    return [module for module in root.modules() if isinstance(module, GraphModule)]
 
 
 def value(node: object) -> Any:
@@ -65,20 +85,32 @@ def aliases(node: Node) -> Iterator[Node]:
         yield from aliases(source)
 
 
-def is_written_between(first: Node, last: Node, but: Container[Node] = ()) -> bool:
-    """Fusing changes when the inputs are read, which only a functional stretch allows."""
+def as_constant(number: object) -> float | None:
+    """`number`'s value, if it is fixed or Dynamo can be made to compile again when it changes."""
+    while source := copied_from(number):
+        number = source
+    if isinstance(number, Node) and number.op == "placeholder":
+        symbol = dynamic_float_of(number)
+        return None if symbol is None else guard_float(symbol)
+    return float(number) if isinstance(number, int | float) else None
+
+
+def between(first: Node, last: Node) -> Iterator[Node]:
     node = first
     while (node := node.next) is not last:
-        is_op = isinstance(node.target, torch._ops.OpOverload)
-        if is_op and node.target._schema.is_mutable and node not in but:
-            return True
-    return False
+        yield node
+
+
+def is_written_between(first: Node, last: Node, but: Container[Node] = ()) -> bool:
+    """Fusing changes when the inputs are read, which only a functional stretch allows."""
+    calls = (node for node in between(first, last) if op_name(node) and node not in but)
+    return any(schema_of(node.target).is_mutable for node in calls)
 
 
 def insert(before: Node, target: Any, *args: Any, **kwargs: Any) -> Node:
     """Adds a call, and its traced value. Nothing is added if the op refuses the arguments."""
     values = torch.fx.map_arg((args, kwargs), value)
-    leaves = torch.utils._pytree.tree_leaves([values, torch.fx.map_arg([before], value)])
+    leaves = pytree.tree_leaves([values, torch.fx.map_arg([before], value)])
     mode = next(leaf.fake_mode for leaf in leaves if isinstance(leaf, FakeTensor))
 
     def adopt(tensor: FakeTensor) -> torch.Tensor:
@@ -88,7 +120,7 @@ def insert(before: Node, target: Any, *args: Any, **kwargs: Any) -> Node:
         return torch.empty(tensor.shape, dtype=tensor.dtype, device=tensor.device)
 
     with mode, torch.no_grad():
-        fake_args, fake_kwargs = torch.utils._pytree.tree_map_only(FakeTensor, adopt, values)
+        fake_args, fake_kwargs = pytree.tree_map_only(FakeTensor, adopt, values)
         result = target(*fake_args, **fake_kwargs)
     with before.graph.inserting_before(before):
         node = before.graph.call_function(target, args, kwargs)
@@ -97,13 +129,26 @@ def insert(before: Node, target: Any, *args: Any, **kwargs: Any) -> Node:
     return node
 
 
+def length(before: Node, tensor: Node, axis: int) -> Any:
+    """The length of one of `tensor`'s axes: a number, or a new node if it is symbolic."""
+    shape = value(tensor).shape
+    is_static = isinstance(shape[axis], int)
+    return (
+        shape[axis] if is_static else insert(before, aten.sym_size.int, tensor, axis % len(shape))
+    )
+
+
+def lengths(before: Node, tensor: Node) -> list[Any]:
+    return [length(before, tensor, axis) for axis in range(value(tensor).dim())]
+
+
 def erase_unread(nodes: Iterable[Node]) -> None:
     """Erases those of `nodes` that nothing reads, and then such calls as only they read."""
     for node in sorted(set(nodes), reverse=True):
         pending = [node]
         while pending:
             last = pending.pop()
-            if last._erased or last.op != "call_function" or readers(last):
+            if is_erased(last) or last.op != "call_function" or readers(last):
                 continue
             if last is not node and last.is_impure():
                 continue

@@ -4,17 +4,18 @@ import contextlib
 import logging
 import threading
 import weakref
-from collections.abc import Iterator, Mapping
+import zlib
+from collections.abc import Iterator
 from typing import Any, get_args
 
 import torch.distributed as dist
-from torch.distributed import distributed_c10d as c10d
 
 from mdtrt._error import Error
-from mdtrt._plugin import FieldValue, Plugin
+from mdtrt._plugin import Plugin
 from mdtrt._world import Memory, World, set_default
+from mdtrt.torch._internals import is_fake, live_groups, on_default_group
 from mdtrt.torch._meeting import make_world
-from mdtrt.torch._table import Operation
+from mdtrt.torch._operations import Call
 
 _log = logging.getLogger("mdtrt")
 
@@ -25,13 +26,14 @@ class Binding:
     def __init__(self, group: dist.ProcessGroup | None) -> None:
         self.ranks: list[int] | None = None  # The group's ranks in the job; None for all of them.
         self.failure: Exception | None = None
+        self._group = None if group is None else weakref.ref(group)
         self.worlds: dict[Memory, World] = {}
         self._plugins = threading.local()  # A plugin serves one thread at a time.
         if group is None:
             return
         if group is not dist.group.WORLD:
             self.ranks = dist.get_process_group_ranks(group)
-        if c10d._world.pg_map[group][0] == "fake":
+        if is_fake(group):
             self.failure = Error("a process group with the backend `fake` serves only for tracing")
             return
         try:
@@ -40,17 +42,21 @@ class Binding:
             self.failure = Error(f"mdtrt cannot run on this process group: {error}", "environment")
             _log.warning(self.failure)
 
-    def plugin(
-        self, memory: Memory, operation: Operation, fields: Mapping[str, FieldValue]
-    ) -> Plugin:
-        made, key = vars(self._plugins), repr((memory, operation.plugin, fields))
+    @property
+    def group(self) -> dist.ProcessGroup | None:
+        """torch's group, until it is destroyed."""
+        group = self._group() if self._group else None
+        return group if group in live_groups().values() else None
+
+    def plugin(self, memory: Memory, call: Call) -> Plugin:
+        made, key = vars(self._plugins), repr((memory, call.operation.plugin, call.fields))
         if key not in made:
             if self.failure:
                 raise self.failure
             if memory not in self.worlds:  # With no process group, the launcher gives the ranks.
                 self.worlds.setdefault(memory, World(memory=memory))
             with self.worlds[memory]:
-                made[key] = operation.plugin_for(fields)
+                made[key] = call.plugin()
         plugin: Plugin = made[key]
         return plugin
 
@@ -84,7 +90,7 @@ def binding_of(group: object) -> Binding:
             hint = "; pass its get_group()"
         raise TypeError(f"expected a ProcessGroup, not {type(group).__name__}{hint}")
     if group not in _bindings:
-        if group not in c10d._world.pg_names:
+        if group not in live_groups().values():
             raise Error("the process group was destroyed before mdtrt first used it")
         _bindings[group] = Binding(group)
     return _bindings[group]
@@ -98,35 +104,30 @@ def choose(binding: Binding | None) -> Binding | None:
     return outer
 
 
-def logical_group(name: object) -> tuple[int, list[int]] | None:
-    """`world_size` and `group` for torch's group `name`, if it lies within the bound one."""
-    groups = {known: group for group, known in c10d._world.pg_names.items()}
-    if not isinstance(name, str) or name not in groups:
+def fields_for(group: object) -> dict[str, Any] | None:
+    """`world_size`, `group` and `channel` for torch's group or its name, within the bound one."""
+    group = live_groups().get(group) if isinstance(group, str) else group
+    if not isinstance(group, dist.ProcessGroup):
         return None
     bound = current().ranks or list(range(dist.get_world_size()))
-    members = dist.get_process_group_ranks(groups[name])
-    if not set(members) <= set(bound):
+    positions = {rank: position for position, rank in enumerate(bound)}
+    members = dist.get_process_group_ranks(group)
+    if not positions.keys() >= set(members):
         return None
-    return len(bound), [bound.index(rank) for rank in members]
+    # torch orders calls only within a group, so groups over the same ranks may not share a channel.
+    # A group's name is the same on all its members.
+    channel = 0 if group is current().group else zlib.crc32(group.group_name.encode()) >> 1 or 1
+    return {"world_size": len(bound), "group": [positions[n] for n in members], "channel": channel}
 
 
 def fingerprint() -> str:
-    """All that `logical_group` depends on, for caches."""
-    return repr([(name, logical_group(name)) for name in c10d._world.pg_names.values()])
+    """All that `fields_for` depends on, for caches."""
+    return repr([(name, fields_for(name)) for name in live_groups()])
 
 
 def follow_default_group() -> None:
-    """Binds the default group now and whenever it is made.
-
-    Loading or running an engine calls no Python of ours, and torch offers no hook for this.
-    """
-    update = c10d._update_default_pg
-
-    def update_and_bind(group: Any) -> None:
-        update(group)
-        _bind_default(group)
-
-    c10d._update_default_pg = update_and_bind
+    """Binds the default group now and whenever it is made, since engines call no Python of ours."""
+    on_default_group(_bind_default)
     _bind_default(dist.group.WORLD)
 
 

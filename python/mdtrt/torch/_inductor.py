@@ -1,16 +1,16 @@
 """The pass in torch.compile's default backend."""
 
+import dataclasses
 from pathlib import Path
 from typing import Any
 
 import torch
-from torch._inductor import config
-from torch._inductor.custom_graph_pass import CustomGraphPass, get_hash_for_files
 from torch.fx import Graph
 
 from mdtrt.torch import _groups
-from mdtrt.torch._floats import dynamic_floats
-from mdtrt.torch._pass import rewrite
+from mdtrt.torch._internals import CustomGraphPass, dynamic_floats, get_hash_for_files
+from mdtrt.torch._internals import inductor_config as config
+from mdtrt.torch._pass import Options, rewrite
 
 _SOURCES = tuple(sorted(map(str, Path(__file__).parent.glob("*.py"))))
 
@@ -18,13 +18,13 @@ _SOURCES = tuple(sorted(map(str, Path(__file__).parent.glob("*.py"))))
 class _Pass(CustomGraphPass):
     """Inductor has one slot, so this runs what the user had put there, and then ours."""
 
-    def __init__(self, users: Any, fuse_gemms: bool) -> None:
-        self.users, self.fuse_gemms = users, fuse_gemms
+    def __init__(self, users: Any, options: Options) -> None:
+        self.users, self.options = users, options
 
     def __call__(self, graph: Graph) -> None:
         for users in self._users_passes():
             users(graph)
-        rewrite(graph, self.fuse_gemms)
+        rewrite(graph, self.options)
 
     def uuid(self) -> Any:
         """Inductor's caches outlive the job, and must not serve one with other groups."""
@@ -32,7 +32,7 @@ class _Pass(CustomGraphPass):
         # The pass may guard on a float, and the caches keep only guards on integers.
         if None in theirs or (dynamic_floats() and torch.distributed.is_initialized()):
             return None
-        return get_hash_for_files(_SOURCES), _groups.fingerprint(), self.fuse_gemms, theirs
+        return get_hash_for_files(_SOURCES), _groups.fingerprint(), repr(self.options), theirs
 
     def _users_passes(self) -> list[Any]:
         if isinstance(self.users, list | tuple):
@@ -40,9 +40,11 @@ class _Pass(CustomGraphPass):
         return [self.users] if self.users else []
 
 
-def add_pass(fuse_gemms: bool) -> None:
+def add_pass(options: Options) -> None:
     remove_pass()
-    config.post_grad_custom_pre_pass = _Pass(config.post_grad_custom_pre_pass, fuse_gemms)
+    # torch's all-to-all serves as well here, and it is right whatever the other ranks' splits are.
+    options = dataclasses.replace(options, trusts_splits=False)
+    config.post_grad_custom_pre_pass = _Pass(config.post_grad_custom_pre_pass, options)
 
 
 def remove_pass() -> None:

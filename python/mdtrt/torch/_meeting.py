@@ -72,13 +72,17 @@ def _is_served(place: str) -> bool:
     return True
 
 
+def innermost(store: dist.Store) -> dist.Store:
+    while isinstance(store, dist.PrefixStore):
+        store = store.underlying_store
+    return store
+
+
 def _store_host(store: dist.Store) -> str | None:
     """The store's machine: "" if that is the job's only one, and None if the store has no host."""
     if os.environ.get("LOCAL_WORLD_SIZE", "unset") == os.environ.get("WORLD_SIZE"):
         return ""
-    while isinstance(store, dist.PrefixStore):
-        store = store.underlying_store
-    if not isinstance(store, dist.TCPStore):
+    if not isinstance(store := innermost(store), dist.TCPStore):
         return None
     return "" if store.host in ("localhost", "127.0.0.1", "::1") else store.host
 

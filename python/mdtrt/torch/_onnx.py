@@ -1,37 +1,83 @@
 """Our ops as the ONNX nodes that TensorRT's parser turns into plugins."""
 
+import functools
+import logging
 from collections.abc import Callable
 from typing import Any
 
-import torch
+from torch.export import ExportedProgram
 
 from mdtrt._error import Error
-from mdtrt.torch._ops import NVFP4_BLOCK, OPS
-from mdtrt.torch._table import Operation
+from mdtrt.torch._dequantize import DEQUANTIZE, NVFP4_BLOCK
+from mdtrt.torch._identity import Identity, weights_of
+from mdtrt.torch._internals import after_onnx_translation, onnx_recorder
+from mdtrt.torch._operations import Operation
+from mdtrt.torch._ops import OPS
+
+_MARK = "mdtrt.torch"  # A node's `meta` holds its fields as given, and the user's Identity.
 
 
-def onnx_translations() -> dict[Any, Callable[..., Any]]:
-    """The `custom_translation_table` for `torch.onnx.export`."""
-    table = {op: _translation(operation) for op, operation in OPS.items()}
-    return table | {torch.ops.mdtrt.dequantize.default: _dequantize}
+def onnx_translations(
+    *, any_rank: bool = False, model_id: int | None = None
+) -> dict[Any, Callable[..., Any]]:
+    """The `custom_translation_table` for `torch.onnx.export`.
+
+    The arguments are those of `fuse`, for calls that it has not seen.
+    """
+    identity = Identity(any_rank, model_id)
+    _join_exporter()
+    table = {op: _translation(operation, identity) for op, operation in OPS.items()}
+    return table | {DEQUANTIZE: _dequantize}
 
 
-def _translation(operation: Operation) -> Callable[..., Any]:
+@functools.cache
+def _join_exporter() -> None:
+    after_onnx_translation(_finish)
+
+
+def _translation(operation: Operation, identity: Identity) -> Callable[..., Any]:
+    from mdtrt.onnx._nodes import plugin_node
+
     def translate(*args: Any, **kwargs: Any) -> Any:
-        inputs, fields = operation.bind(args, kwargs)
-        attributes = {"plugin_namespace": "mdtrt", "plugin_version": "1", "rank": -1} | fields
-        count = operation.plugin_for(fields).output_count
-        outputs = _add_node("mdtrt", operation.plugin, inputs, attributes, count, version=1)
-        return outputs if operation.returns_list else outputs[0]
+        call = operation.bind(args, kwargs)
+        fields: dict[str, Any] = call.fields
+        node = plugin_node(operation.plugin, [*call.inputs.values()], name=operation.name, **fields)
+        node.version, node.meta[_MARK] = 1, (fields, identity)
+        onnx_recorder().nodes.append(node)
+        return list(node.outputs) if operation.returns_list else node.outputs[0]
 
     return translate
 
 
-def _dequantize(q: Any, scale: Any, block_scales: Any, dtype: int) -> Any:
-    def add(operation: str, *inputs: Any, **attributes: Any) -> Any:
-        return _add_node("", operation, list(inputs), attributes)[0]
+def _finish(model: Any, program: ExportedProgram) -> None:
+    """What needs the whole model: its number, and one chain through all its collectives."""
+    from onnx_ir.passes.common import InlinePass
 
-    opset = _tracer().opset.version
+    from mdtrt.onnx._chain import chain
+    from mdtrt.onnx._nodes import adopt_plugins, set_fields
+
+    def ours(*graphs: Any) -> list[Any]:
+        return [node for graph in graphs for node in graph.all_nodes() if _MARK in node.meta]
+
+    if not (nodes := ours(model.graph, *model.functions.values())):
+        return
+    calls, (identity, *_) = zip(*(node.meta[_MARK] for node in nodes), strict=True)
+    for node, fields in zip(nodes, identity.missing(calls, weights_of(program)), strict=True):
+        set_fields(node, fields)
+    if ours(*model.functions.values()):  # The branches of torch.cond.
+        InlinePass()(model)
+    adopt_plugins(model)
+    chain(model, logging.getLogger("mdtrt").info)
+
+
+def _dequantize(q: Any, scale: Any, block_scales: Any, dtype: int) -> Any:
+    import onnx_ir
+
+    def add(operation: str, *inputs: Any, **attributes: Any) -> Any:
+        onnx_recorder().nodes.append(node := onnx_ir.node(operation, inputs, attributes))
+        return node.outputs[0]
+
+    opset = onnx_recorder().opset.version
     if opset < (needed := 19 if block_scales is None else 23):
         raise Error(f"this quantised norm needs opset_version={needed} or later, not {opset}")
     scale = add("Squeeze", scale) if len(scale.shape) else scale
@@ -41,26 +87,3 @@ def _dequantize(q: Any, scale: Any, block_scales: Any, dtype: int) -> Any:
         scales = add("DequantizeLinear", block_scales, scale)
         result = add("DequantizeLinear", q, scales, axis=-1, block_size=NVFP4_BLOCK)
     return add("Cast", result, to=int(dtype))
-
-
-def _add_node(
-    domain: str,
-    operation: str,
-    inputs: list[Any],
-    attributes: dict[str, Any],
-    output_count: int = 1,
-    version: int | None = None,
-) -> list[Any]:
-    import onnx_ir
-
-    options: Any = {"domain": domain, "num_outputs": output_count, "version": version}
-    node = onnx_ir.node(operation, inputs, attributes, **options)
-    _tracer().nodes.append(node)
-    return list(node.outputs)
-
-
-def _tracer() -> Any:
-    """The public way to add a node fixes the number of its outputs, which ours take from fields."""
-    from torch.onnx._internal.exporter import _core
-
-    return _core.current_tracer

@@ -1,135 +1,70 @@
-"""torch.ops.mdtrt.*: the plugins on torch's tensors and current stream."""
+"""torch.ops.mdtrt.*: the plugins as ops."""
 
-from collections.abc import Sequence
+import dataclasses
 from typing import Any
 
 import torch
+from torch.fx import Node
 
 from mdtrt._error import Error
-from mdtrt._plugin import Tensor
-from mdtrt.torch import _groups
-from mdtrt.torch._table import OPERATIONS, Operation
-
-NVFP4_BLOCK = 16
-
-_TYPES = {
-    "fp32": torch.float32,
-    "fp16": torch.float16,
-    "bf16": torch.bfloat16,
-    "fp8": torch.float8_e4m3fn,
-    "fp4": torch.float4_e2m1fn_x2,
-    "int8": torch.int8,
-    "int32": torch.int32,
-    "int64": torch.int64,
-}
-_TYPE_NAMES = {dtype: name for name, dtype in _TYPES.items()}
+from mdtrt.torch import _groups, _watchdog
+from mdtrt.torch._internals import treat_as_collectives
+from mdtrt.torch._operations import OPERATIONS, Call, Operation
+from mdtrt.torch._tensors import enqueue, trace
+from mdtrt.torch._unfused import run_unfused
 
 
-def _run(operation: Operation, inputs: list[torch.Tensor], fields: Any) -> list[torch.Tensor]:
-    device = _device(operation, inputs)
+def _run(call: Call) -> list[torch.Tensor]:
+    device, binding = _device(call), _groups.current()
     if device.type not in ("cpu", "cuda"):
-        raise Error(f"{operation.name} runs on cpu and cuda, not on {device.type}")
-    memory: Any = "gpu" if device.type == "cuda" else "host"
-    plugin = _groups.current().plugin(memory, operation, fields)
-    inputs = [tensor.contiguous() for tensor in inputs]
-    given = [Tensor(_type_name(x), tuple(x.shape), x.data_ptr(), x) for x in inputs]
-    due = plugin.describe_outputs(given)
-    outputs = [_empty(inputs[0], y.dtype, y.shape) for y in due]
-    results = [
-        Tensor(y.dtype, y.shape, at.data_ptr(), at) for y, at in zip(due, outputs, strict=True)
-    ]
-    if memory == "host":
-        plugin.enqueue(given, results)
-    else:
-        with torch.cuda.device(device):  # The default stream stands for the current GPU.
-            plugin.enqueue(given, results, torch.cuda.current_stream().cuda_stream)
-    return outputs
+        raise Error(f"{call.operation.name} runs on cpu and cuda, not on {device.type}")
+    if device.type == "cuda":
+        if call.from_torch:
+            _watchdog.note_ours(binding, call.fields)
+        return enqueue(binding.plugin("gpu", call), list(call.inputs.values()))
+    if not call.from_torch:
+        return enqueue(binding.plugin("host", call), list(call.inputs.values()))
+    with _watchdog.waiting_in_ours(binding, call.fields) as tag:
+        return run_unfused(binding, dataclasses.replace(call, fields=call.fields | {"tag": tag}))
 
 
-def _trace(operation: Operation, inputs: list[torch.Tensor], fields: Any) -> list[torch.Tensor]:
-    """The library checks and gives all that is static, and symbolic lengths are carried over."""
-    _device(operation, inputs)
-    x = inputs[0]
-    shapes = [[n if isinstance(n, int) else -1 for n in tensor.shape] for tensor in inputs]
-    # Where the last axis of an output is not that of x, it must be static.
-    if operation.inputs[1:2] == ("w",):
-        shapes[1] = [int(n) for n in inputs[1].shape]
-    elif fields.get("quant", "").lower() == "nvfp4" and x.dim():
-        shapes[0][-1] = int(x.shape[-1])
-    given = [Tensor(_type_name(t), tuple(shape)) for t, shape in zip(inputs, shapes, strict=True)]
-    due = operation.plugin_for(fields).describe_outputs(given)
-
-    lengths: list[Any] = list(x.shape)
-    if operation.axis_length == "times":
-        lengths[fields["axis"]] *= len(fields["group"])
-    elif operation.axis_length == "over":
-        lengths[fields["axis"]] //= len(fields["group"])
-    return [
-        _empty(x, y.dtype, [lengths[axis] if n < 0 else n for axis, n in enumerate(y.shape)])
-        for y in due
-    ]
+def _trace(call: Call) -> list[torch.Tensor]:
+    _device(call)
+    return trace(call.plugin(), list(call.inputs.values()))
 
 
-def _device(operation: Operation, inputs: Sequence[torch.Tensor]) -> torch.device:
-    if len(devices := {tensor.device for tensor in inputs}) > 1:
+def _device(call: Call) -> torch.device:
+    if len(devices := {tensor.device for tensor in call.inputs.values()}) > 1:
         names = " and ".join(sorted(map(str, devices)))
-        raise Error(f"{operation.name} was given tensors on {names}; move them to one device")
-    return inputs[0].device
-
-
-def _type_name(tensor: torch.Tensor) -> str:
-    if tensor.dtype not in _TYPE_NAMES:
-        raise Error(f"mdtrt does not take {tensor.dtype}; cast it to one of {', '.join(_TYPES)}")
-    return _TYPE_NAMES[tensor.dtype]
-
-
-def _empty(beside: torch.Tensor, dtype: str, shape: Sequence[Any]) -> torch.Tensor:
-    if dtype == "fp4":  # torch counts pairs.
-        shape = [*shape[:-1], shape[-1] // 2]
-    return beside.new_empty(shape, dtype=_TYPES[dtype])
+        raise Error(f"{call.operation.name} was given tensors on {names}; move them to one device")
+    return devices.pop()
 
 
 def _define(operation: Operation) -> Any:
-    def kernel_from(call: Any) -> Any:
-        def kernel(*args: Any, **kwargs: Any) -> Any:
-            outputs = call(operation, *operation.bind(args, kwargs))
-            return outputs if operation.returns_list else outputs[0]
+    def returned(outputs: list[torch.Tensor]) -> Any:
+        return outputs if operation.returns_list else outputs[0]
 
-        return kernel
-
-    definition = torch.library.custom_op(
-        f"mdtrt::{operation.name}", kernel_from(_run), mutates_args=(), schema=operation.schema
-    )
-    definition.register_fake(kernel_from(_trace))
-    op = getattr(torch.ops.mdtrt, operation.name).default
+    torch.library.custom_op(
+        f"mdtrt::{operation.name}",
+        lambda *args, **kwargs: returned(_run(operation.bind(args, kwargs))),
+        mutates_args=(),
+        schema=operation.signature,
+        # The result does not follow from the inputs. Every tracer and constant folder, also
+        # Torch-TensorRT's, takes this tag to mean that it may not run the op while compiling.
+        tags=[torch.Tag.nondeterministic_seeded],
+    ).register_fake(lambda *args, **kwargs: returned(_trace(operation.bind(args, kwargs))))
     # The other ranks wait for a collective even where nothing reads its result.
-    torch.fx.node.has_side_effect(op)
-    return op
+    return torch.fx.node.has_side_effect(op_of(operation))
 
 
-OPS: dict[Any, Operation] = {_define(operation): operation for operation in OPERATIONS}
+def op_of(operation: Operation) -> Any:
+    return getattr(torch.ops.mdtrt, operation.name).default
 
 
-def _dequantize(
-    q: torch.Tensor, scale: torch.Tensor, block_scales: torch.Tensor | None, dtype: torch.dtype
-) -> torch.Tensor:
-    """Reads the fused norm's FP8 or NVFP4. In an engine it is TensorRT's own Dequantize."""
-    due = _TYPES["fp8" if block_scales is None else "fp4"]
-    if q.dtype != due:
-        how = "without" if block_scales is None else "with"
-        raise Error(f"dequantize {how} block scales takes {due}, not {q.dtype}")
-    scale = scale.reshape(())
-    if block_scales is None:
-        return (q.float() * scale).to(dtype).contiguous()
-    pairs = q.view(torch.uint8)
-    codes = torch.stack([pairs & 15, pairs >> 4], -1).flatten(-2).float()
-    # E2M1 counts 0, 0.5, 1, 1.5, 2, then 3, 4, then 6. A table would need a copy to the GPU.
-    steps = codes % 8
-    values = torch.maximum(steps / 2, torch.maximum(steps - 2, 2 * steps - 8))
-    values = torch.where(codes >= 8, -values, values).unflatten(-1, (-1, NVFP4_BLOCK))
-    return (values * (block_scales.float() * scale)[..., None]).flatten(-2).to(dtype).contiguous()
+def call_of(node: Node) -> Call:
+    """The arguments of a node that calls one of our ops."""
+    return OPS[node.target].bind(node.args, node.kwargs)
 
 
-torch.library.custom_op("mdtrt::dequantize", _dequantize, mutates_args=()).register_fake(
-    _dequantize
-)
+OPS: dict[Any, Operation] = {_define(operation): operation for operation in OPERATIONS.values()}
+treat_as_collectives(set(OPS))

@@ -1,70 +1,79 @@
 """The graph pass."""
 
-import logging
-import operator
+import dataclasses
 from typing import TypeVar
 
 import torch
 from torch.export import ExportedProgram
 from torch.fx import Graph, GraphModule
 
+from mdtrt.torch import _fusion, _gemms
 from mdtrt.torch._collectives import replace_collectives
-from mdtrt.torch._fusion import fuse_norms
-from mdtrt.torch._graph import readers
-from mdtrt.torch._ops import OPS
-from mdtrt.torch._products import fuse_products
+from mdtrt.torch._flatten import flatten_calls
+from mdtrt.torch._graph import graph_modules
+from mdtrt.torch._identity import Identity, weights_of
+from mdtrt.torch._internals import following_signature
+from mdtrt.torch._static_forms import use_static_forms
 
 Program = TypeVar("Program", GraphModule, ExportedProgram)
 
-_log = logging.getLogger("mdtrt")
+
+@dataclasses.dataclass(frozen=True)
+class Options:
+    fuse_norms: bool = True
+    fuse_gemms: bool = False
+    # Whether an all-to-all whose splits are even here is taken to be even on all ranks.
+    trusts_splits: bool = True
 
 
-def rewrite(graph: Graph, fuse_gemms: bool) -> None:
-    replace_collectives(graph)
-    fuse_norms(graph)
-    if fuse_gemms:
-        fuse_products(graph)
+def rewrite(graph: Graph, options: Options) -> None:
+    replace_collectives(graph, trusts_splits=options.trusts_splits)
+    if options.fuse_norms:
+        _fusion.fuse_norms(graph)
+    if options.fuse_gemms:
+        _gemms.fuse_gemms(graph)
+    flatten_calls(graph)
 
 
-def rewrite_module(module: GraphModule, fuse_gemms: bool) -> None:
-    rewrite(module.graph, fuse_gemms)
-    _warn_of_unread(module.graph)
-    module.recompile()
+def rewrite_module(root: GraphModule, options: Options) -> None:
+    for module in graph_modules(root):
+        rewrite(module.graph, options)
+        module.recompile()
 
 
-def _warn_of_unread(graph: Graph) -> None:
-    for node in graph.nodes:
-        if node.target in OPS and not any(
-            user.target is not operator.getitem or readers(user) for user in readers(node)
-        ):
-            _log.warning(
-                "nothing reads the result of %s (%s), so torch.onnx.export and TensorRT delete it "
-                "and the other ranks wait for it; return that result",
-                node.name,
-                node.target,
-            )
-
-
-def fuse(program: Program, *, fuse_gemms: bool = False) -> Program:
+def fuse(
+    program: Program,
+    *,
+    fuse_norms: bool = True,
+    fuse_gemms: bool = False,
+    any_rank: bool = False,
+    model_id: int | None = None,
+) -> Program:
     """Gives `program` our collectives, fused where they can be.
 
-    A GraphModule of ATen ops is changed in place. An ExportedProgram is copied, sharing weights.
-    With `fuse_gemms`, a sum also takes over the linear layer that feeds it.
+    A GraphModule of ATen ops is changed in place. An ExportedProgram is copied, sharing weights,
+    and saves this rank and its model's number.
+
+    Args:
+        fuse_norms: a sum takes over the residual and the norm that follow it.
+        fuse_gemms: a sum takes over the linear layer that feeds it.
+        any_rank: the program holds no shard, so any rank may run it.
+        model_id: the number that all shards of this model save. By default the ranks agree on one.
     """
+    options, identity = Options(fuse_norms, fuse_gemms), Identity(any_rank, model_id)
     if isinstance(program, ExportedProgram):
         copy = program.run_decompositions({})
-        with copy.graph_module._set_replace_hook(copy.graph_signature.get_replace_hook()):
-            _rewrite_all(copy.graph_module, fuse_gemms)
+        with following_signature(copy):
+            for module in graph_modules(copy.graph_module):
+                use_static_forms(module.graph)
+            rewrite_module(copy.graph_module, options)
+        identity.write_to(copy.graph_module, weights_of(copy))
         return copy
     if not isinstance(program, GraphModule):
         hint = "; export it first" if isinstance(program, torch.nn.Module) else ""
         kind = type(program).__name__
         raise TypeError(f"expected an ExportedProgram or a GraphModule, not {kind}{hint}")
-    _rewrite_all(program, fuse_gemms)
+    rewrite_module(program, options)
+    if identity != Identity():
+        identity.write_to(program, weights_of(program))
     return program
-
-
-def _rewrite_all(root: GraphModule, fuse_gemms: bool) -> None:
-    for module in root.modules():
-        if isinstance(module, GraphModule):
-            rewrite_module(module, fuse_gemms)

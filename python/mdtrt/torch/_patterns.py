@@ -1,4 +1,7 @@
-"""Recognises all-reduce + [bias] + residual + RMSNorm + [quantise], backwards from its result."""
+"""Recognises all-reduce + [bias] + residual + norm + [quantise], backwards from its result.
+
+A further norm is one more step in `_NORMS`, which names its plugin in the match.
+"""
 
 import dataclasses
 import operator
@@ -8,6 +11,7 @@ from typing import Any
 import torch
 from torch.fx import Node
 
+from mdtrt.torch._dequantize import NVFP4_BLOCK
 from mdtrt.torch._graph import (
     FLOATS,
     VIEWS,
@@ -20,7 +24,7 @@ from mdtrt.torch._graph import (
     same,
     value,
 )
-from mdtrt.torch._ops import NVFP4_BLOCK
+from mdtrt.torch._internals import is_contiguous_or_false
 
 FP8_MAX = 448.0
 _FP4_MAX = 6.0
@@ -44,6 +48,7 @@ class Match:
     result: Node
     inner: tuple[Node, ...] = ()
     quantizer: Quantizer | None = None
+    plugin: str = ""
     weight: Any = None
     weight_offset: float = 0.0
     epsilon: Any = None
@@ -61,23 +66,23 @@ class Match:
 Ways = Iterator[tuple[Match, Any]]
 
 
-def match(result: Node) -> Match | None:
-    """The pattern that ends in `result`, unless something else reads one of its inner values."""
-    if not is_tensor(result):
-        return None
-    for after_quantizer, y in _quantizer(Match(result), result):
-        for after_norm, r in _norm(after_quantizer, y):
-            for found in _sum(after_norm, r):
-                if _is_closed(found) and _types_fit(found):
-                    return found
-    return None
+def matches(result: Node) -> Iterator[Match]:
+    """Each reading of a pattern that ends in `result`."""
+    if is_tensor(result):
+        for after_quantizer, y in _quantizer(Match(result), result):
+            for norm in _NORMS:
+                for after_norm, r in norm(after_quantizer, y):
+                    yield from _sum(after_norm, r)
 
 
-def _is_closed(found: Match) -> bool:
+def objection(found: Match) -> str | None:
+    """Why the fused op cannot stand for what was found."""
     inner = set(found.inner)
     # Copies of the new residual may stay for their other readers.
-    private = (n for n in inner - {found.result} if found.new_residual not in aliases(n))
-    return all(inner.issuperset(readers(node)) for node in private)
+    for node in sorted(inner - {found.result}):
+        if found.new_residual not in aliases(node) and (others := set(readers(node)) - inner):
+            return f"{min(others).name} reads the inner value {node.name}"
+    return None if _types_fit(found) else "the norm changes the type, shape or layout"
 
 
 def _types_fit(found: Match) -> bool:
@@ -88,7 +93,7 @@ def _types_fit(found: Match) -> bool:
     return (
         (is_quantized or outputs[0].dtype == dtype)
         and same(outputs[0].shape, outputs[1].shape)
-        and all(map(torch._prims_common.is_contiguous_or_false, outputs))
+        and all(map(is_contiguous_or_false, outputs))
         and all(tensor.dtype in (dtype, torch.float32) for tensor in tensors)
     )
 
@@ -150,8 +155,8 @@ def _model_optimizer(found: Match, node: Node) -> Ways:
         yield found.and_(quantizer=Quantizer(kind, amax, divisor=divisor, dequantizes=True)), y
 
 
-def _norm(found: Match, y: Any) -> Ways:
-    found, node = _uncast(found, y)
+def _rms_norm(found: Match, y: Any) -> Ways:
+    found, node = _uncast(found.and_(plugin="AllReduceRmsNorm"), y)
     for normed, weight in _operands(node, "mul"):
         for after, r in _unweighted(*_uncast(found.and_(node), normed)):
             if after.weight is None:
@@ -161,6 +166,9 @@ def _norm(found: Match, y: Any) -> Ways:
             yield from ((it, r) for it in _weight(after, after.weight, r))
         elif not _is_weighted_later(found.result):
             yield after, r
+
+
+_NORMS = (_rms_norm,)
 
 
 def _is_weighted_later(node: Node) -> bool:
@@ -233,8 +241,8 @@ def _mean_square(found: Match, node: Any) -> Ways:
         if keeps_axis and list(axes or []) in ([-1], [value(square).dim() - 1]):
             after, square = _uncast(after.and_(mean), square)
             by_power = [x for x, n in _operands(square, "pow") if _is_number(n, 2)]
-            by_product = [x for x, again in _operands(square, "mul")[:1] if x is again]
-            for x in [square.args[0]] if is_call(square, "square") else by_power + by_product:
+            by_itself = [x for x, again in _operands(square, "mul")[:1] if x is again]
+            for x in [square.args[0]] if is_call(square, "square") else by_power + by_itself:
                 yield after.and_(mean, square), x
 
 

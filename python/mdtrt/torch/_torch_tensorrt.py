@@ -1,91 +1,72 @@
-"""Joins Torch-TensorRT, where it is installed."""
+"""The pass in Torch-TensorRT's lowering, where that is installed."""
 
 import importlib
 import importlib.util
 import logging
 import sys
-import threading
 from typing import Any
 
-from torch.fx import GraphModule, Node
+from torch.fx import GraphModule
 
 from mdtrt._tensorrt import load
-from mdtrt.torch import _groups
-from mdtrt.torch._ops import OPS
-from mdtrt.torch._pass import rewrite_module
+from mdtrt.torch._identity import Identity, weights_of
+from mdtrt.torch._internals import is_in_torch_compile
+from mdtrt.torch._ordering import take_back_extra_result, tie_collectives
+from mdtrt.torch._pass import Options, rewrite_module
 
 _log = logging.getLogger("mdtrt")
 _manager: Any = None
-_folder: Any = None
-_stock_deduce_value: Any = None
-_fuse_gemms = False
+_options, _identity = Options(), Identity()
 
 
 def connect() -> None:
-    """Registers the plugins and the converters, and follows `distributed_context`."""
-    global _manager, _folder, _stock_deduce_value
+    """Registers the plugins and the converters, and all else that outlasts `disable`."""
+    global _manager
     if not (sys.modules.get("torch_tensorrt") or importlib.util.find_spec("torch_tensorrt")):
         return
     try:
-        lowering = importlib.import_module(
-            "torch_tensorrt.dynamo.lowering.passes._aten_lowering_pass"
-        )
+        importlib.import_module("torch_tensorrt.dynamo")
     except Exception as error:  # It raises many kinds, and needs a GPU even to be imported.
         _log.warning("mdtrt goes on without Torch-TensorRT, which cannot be imported: %r", error)
         return
+    from mdtrt.torch import _converters, _engines, _torch_tensorrt_internals
+
     load()
-    importlib.import_module("mdtrt.torch._converters").register()
-    _manager = lowering.ATEN_POST_LOWERING_PASSES
-    folding = importlib.import_module("torch_tensorrt.dynamo.lowering.passes.constant_folding")
-    _folder = folding._TorchTensorRTConstantFolder
-    _stock_deduce_value = _folder._deduce_value
-
-    if importlib.util.find_spec("torch_tensorrt.distributed"):  # From 2.12.
-        module: Any = importlib.import_module("torch_tensorrt.distributed._distributed")
-        before, module._state = vars(module._state), _FollowedState()
-        for name, content in before.items():
-            setattr(module._state, name, content)
-
-
-class _FollowedState(threading.local):
-    """What `distributed_context` writes its group to, however the user has imported it."""
-
-    pg = None
-    outer: _groups.Binding | None = None
-
-    def __setattr__(self, name: str, content: Any) -> None:
-        if name == "pg" and content is not None:
-            replaced = _groups.choose(_groups.binding_of(content))
-            if self.pg is None:
-                self.outer = replaced
-        elif name == "pg" and self.pg is not None:
-            _groups.choose(self.outer)
-        super().__setattr__(name, content)
+    _converters.register()
+    _engines.connect()
+    _manager = _torch_tensorrt_internals.ATEN_POST_LOWERING_PASSES
+    _manager.add_pass_with_index(keep_mdtrt_calls, 0)
+    _manager.add_pass_with_index(finish_mdtrt_calls, len(_manager.passes))
 
 
 def use_mdtrt(module: GraphModule, settings: Any) -> GraphModule:
-    rewrite_module(module, _fuse_gemms)
-    # On auxiliary streams, two collectives of one channel could run at once.
-    if settings.max_aux_streams is None and any(node.target in OPS for node in module.graph.nodes):
-        settings.max_aux_streams = 0
+    rewrite_module(module, _options)
     return module
 
 
-def _deduce_value(folder: Any, node: Node) -> Any:
-    """The stock folder runs any op on constants, side effects or not, but ranks compile alone."""
-    return folder.unknown_value if node.target in OPS else _stock_deduce_value(folder, node)
+def keep_mdtrt_calls(root: GraphModule, settings: Any) -> GraphModule:
+    # What torch.compile builds is no file, and must meet ranks that run the same code eagerly.
+    if not is_in_torch_compile():
+        _identity.write_to(root, weights_of(root))
+    tie_collectives(root.graph)
+    root.recompile()
+    return root
 
 
-def add_pass(fuse_gemms: bool) -> None:
-    global _fuse_gemms
-    _fuse_gemms = fuse_gemms
+def finish_mdtrt_calls(root: GraphModule, settings: Any) -> GraphModule:
+    take_back_extra_result(root.graph)
+    root.recompile()
+    return root
+
+
+def add_pass(options: Options, identity: Identity) -> None:
+    global _options, _identity
+    _options, _identity = options, identity
     # First, since the stock passes rewrite both the collectives and the norms.
     if _manager and use_mdtrt not in _manager.passes:
         _manager.add_pass_with_index(use_mdtrt, 0)
-        _folder._deduce_value = _deduce_value
 
 
 def remove_pass() -> None:
     if _manager and use_mdtrt in _manager.passes:
         _manager.remove_pass_with_index(_manager.passes.index(use_mdtrt))
-        _folder._deduce_value = _stock_deduce_value

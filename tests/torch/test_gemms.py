@@ -35,7 +35,7 @@ def block(a, w, residual, row):
         (block, "all_reduce_rms_norm"),
     ],
 )
-def test_products_are_fused_on_request(function, name):
+def test_gemms_are_fused_on_request(function, name):
     assert fused(function, fuse_gemms=False) == ([f"mdtrt::{name}"], 1)
     assert fused(function) == ([f"mdtrt::gemm_{name}"], 0)
 
@@ -44,17 +44,17 @@ def test_products_are_fused_on_request(function, name):
     "function",
     [
         lambda a, w, _, row: reduced(linear(a, w, row)),
-        lambda a, w, *_: reduced(product := linear(a, w)) + product,
+        lambda a, w, *_: reduced(gemm := linear(a, w)) + gemm,
         lambda a, w, *_: reduced(a @ w.T.contiguous()),
         lambda a, w, *_: reduced(linear(a, w).view(3, 16)),
         lambda a, w, *_: reduced((linear(a, w), a.zero_())[0]),
     ],
 )
-def test_other_products_are_left(function):
+def test_other_gemms_are_left(function):
     assert fused(function)[0] == ["mdtrt::all_reduce"]
 
 
-def test_an_exported_product_keeps_its_dynamic_batch():
+def test_an_exported_gemm_keeps_its_dynamic_batch():
     def forward(layer, a):
         return reduced(layer(a))
 
