@@ -70,7 +70,7 @@ class Block(nn.Module):
         return self.norm(x + y)
 
     def shard(self, group: Any) -> None:
-        """Splits the block by hand, with no DTensor, so that it can be exported."""
+        """Splits the block by hand, with no DTensor."""
         rank, size = group.rank(), group.size()
         self.up.weight = nn.Parameter(self.up.weight.chunk(size, 0)[rank].clone())
         self.down.weight = nn.Parameter(self.down.weight.chunk(size, 1)[rank].clone())

@@ -9,6 +9,8 @@ from pathlib import Path
 
 import torch
 import torch.distributed as dist
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 
 import mdtrt.torch
 from common import Block, compare, job, uses_tensorrt
@@ -25,10 +27,11 @@ with job() as device:
         x = torch.randn(5, 64).to(device)
         compare(torch.export.load(path).module()(x), model(x))
     else:
-        model.shard(dist.group.WORLD)
+        mesh = init_device_mesh(device.type, (dist.get_world_size(),))
+        parallelize_module(model, mesh, {"up": ColwiseParallel(), "down": RowwiseParallel()})
         inputs = (torch.randn(8, 64).to(device),)
         shapes = [{0: torch.export.Dim("rows", max=256)}]
-        program = torch.export.export(model, inputs, dynamic_shapes=shapes)
+        program = mdtrt.torch.export(model, inputs, dynamic_shapes=shapes)
         path.parent.mkdir(parents=True, exist_ok=True)
         if uses_tensorrt(device):
             import torch_tensorrt
@@ -38,4 +41,4 @@ with job() as device:
             )
             torch_tensorrt.save(engine, str(path), inputs=inputs, retrace=False)
         else:
-            torch.export.save(mdtrt.torch.fuse(program), path)
+            torch.export.save(program, path)

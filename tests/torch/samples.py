@@ -92,7 +92,7 @@ def three_norms():
     return exported(forward, [torch.nn.RMSNorm(32, 1e-6, dtype=torch.half)], inputs), inputs
 
 
-def to_onnx(program, path, **options):
+def to_onnx(program, path, opset=None, **options):
     table = mdtrt.torch.onnx_translations(**options)
-    options = {"custom_translation_table": table, "opset_version": 23, "external_data": False}
+    options = {"custom_translation_table": table, "opset_version": opset, "external_data": False}
     torch.onnx.export(program, f=path, verbose=False, **options)

@@ -1,22 +1,26 @@
 """Each example runs, checks its own results, and does its collectives with our plugins."""
 
+import collections
 import runpy
 import sys
 
 import pytest
 import torch
 
+from mdtrt._files import command_path
 from ranks import EXAMPLES, on_ranks, plugin_calls
+from support import build_engine
+from support import run as run_command
 from tiny import save_checkpoint
 
 
-def run(example, arguments, fused_calls):
+def run(example, arguments, fused_calls, others=()):
     # Inductor runs every pass, but calls ATen's kernels and so spares the tests a C++ compiler.
     torch._inductor.config.fallback_by_default = True
     sys.argv = [example, *map(str, arguments)]
     with plugin_calls() as calls:
         runpy.run_path(str(EXAMPLES / example), run_name="__main__")
-    assert calls == ({"AllReduceRmsNorm": fused_calls} if fused_calls else {})
+    assert calls == collections.Counter(AllReduceRmsNorm=fused_calls, **dict(others))
 
 
 def on_cpus(count: int, *arguments: object) -> None:
@@ -35,6 +39,14 @@ def test_a_saved_program_runs_in_a_new_job(tmp_path):
 
 def test_subgroups():
     on_cpus(4, "subgroups.py", [], 2)
+
+
+@pytest.mark.slow
+def test_to_onnx(tmp_path):
+    save_checkpoint(tmp_path, num_hidden_layers=1)
+    on_cpus(2, "to_onnx.py", [tmp_path, tmp_path / "out"], 2, {"AllReduce": 1, "AllGather": 1})
+    plans = [build_engine(tmp_path / "out" / f"rank{rank}.onnx") for rank in range(2)]
+    assert "AllReduceRmsNorm" in run_command(command_path(), "inspect", *plans).stdout
 
 
 @pytest.mark.parametrize("family", ["Llama", "Qwen3", "Mixtral"])

@@ -43,7 +43,7 @@ def export_all(folder):
             program = mdtrt.torch.export(module.eval(), inputs, model_id=7)
             to_onnx(program, folder / f"{name}{rank}.onnx")
         if rank == 0:
-            to_onnx(mdtrt.torch.fuse(three_norms()[0], any_rank=True), folder / "norms.onnx")
+            to_onnx(mdtrt.torch.fuse(three_norms()[0], any_rank=True), folder / "norms.onnx", 23)
             to_onnx(torch.export.export(*every_op()[:2]), folder / "every.onnx", model_id=9)
         dist.destroy_process_group()
 

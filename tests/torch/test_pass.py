@@ -286,6 +286,13 @@ def test_inductor_keeps_a_collective_that_nothing_reads():
     assert calls == {"ReduceToRoot": 1}
 
 
+def test_aot_inductor_keeps_torchs_collectives():
+    graph = make_fx(lambda x: reduced(x) + 1)(torch.ones(2)).graph
+    with torch._inductor.virtualized.V.set_aot_compilation(True):
+        config.post_grad_custom_pre_pass(graph)
+    assert calls_in(graph) == THEIRS
+
+
 def test_bad_arguments_are_named():
     x = torch.ones(3)
     with pytest.raises(TypeError, match="not Linear; export it first"):

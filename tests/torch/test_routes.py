@@ -9,6 +9,7 @@ import torch
 import torch.distributed as dist
 from torch.distributed import _functional_collectives as collectives
 from torch.fx.experimental.proxy_tensor import make_fx
+from torch.testing._internal.distributed.fake_pg import FakeStore
 
 import mdtrt.torch
 from mdtrt.torch import _watchdog
@@ -169,3 +170,15 @@ def cannot_meet(how):
 def test_ranks_that_cannot_meet_are_told_why(how):
     # The library's own limits give another message, so only the watchdog can pass this.
     on_ranks(2, cannot_meet, how, MDTRT_TIMEOUT=30, MDTRT_CONNECT_TIMEOUT=30)
+
+
+def dry_run():
+    torch._inductor.config.fallback_by_default = True
+    dist.init_process_group("fake", rank=0, world_size=2, store=FakeStore())
+    with plugin_calls() as calls:
+        assert torch.compile(reduced)(torch.ones(2)).shape == (2,)
+    assert not calls
+
+
+def test_compiled_code_still_runs_on_the_fake_backend():
+    on_ranks(1, dry_run)

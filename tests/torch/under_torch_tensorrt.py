@@ -401,6 +401,12 @@ def run_legacy_plugins(driver):
         np.testing.assert_array_equal(run(scatter), parts.sum(0).reshape(3, 2)[rank])
         np.testing.assert_array_equal(run(reduce), parts.sum(0))
 
+        # With our import a refused call lets its engine run on, so that NaN reaches the outputs.
+        refused = legacy_plugin("AllReduce", group=np.arange(4, dtype=np.int32), **as_in_2_12)
+        assert np.isnan(run(refused)).all()
+        with pytest.raises(mdtrt.Error, match="world_size 4"):
+            mdtrt.check()
+
 
 @stock_fallback
 def test_its_loader_and_converters_get_v2_plugins_that_work_across_ranks(tmp_path):

@@ -76,12 +76,16 @@ def _on_in_place(
 ) -> Any:
     given = dict(zip(names, filled_in(op, args, {}), strict=True))
     group = dist.ProcessGroup.unbox(given["process_group"])
+    if group.size() == 1:
+        return stock()
     if is_uncompiled and name in _FUNCTIONAL and not given["async_op"]:
         tensors = given.get("tensors") or [given["output_tensor"], given["input_tensor"]]
         options: list[Any] = [reduce_op_name(given["reduce_op"])] if "reduce_op" in given else []
         options += [] if "tensors" in given else [group.size()]
-        if ours := _ours(_FUNCTIONAL[name], [tensors[-1], *options, group]):
-            tensors[0].copy_(_run(ours, tensors[-1]).view(tensors[0].shape))
+        is_single = len(given.get("tensors", ())) < 2
+        if is_single and (ours := _ours(_FUNCTIONAL[name], [tensors[-1], *options, group])):
+            with torch.no_grad():
+                tensors[0].copy_(_run(ours, tensors[-1]).view(tensors[0].shape))
             return args[0], finished_work()
 
     pending = _Pending()

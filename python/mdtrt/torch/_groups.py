@@ -13,7 +13,7 @@ import torch.distributed as dist
 from mdtrt._error import Error
 from mdtrt._plugin import Plugin
 from mdtrt._world import Memory, World, set_default
-from mdtrt.torch._internals import is_fake, live_groups, on_default_group
+from mdtrt.torch._internals import is_simulated, live_groups, on_default_group
 from mdtrt.torch._meeting import make_world
 from mdtrt.torch._operations import Call
 
@@ -33,8 +33,8 @@ class Binding:
             return
         if group is not dist.group.WORLD:
             self.ranks = dist.get_process_group_ranks(group)
-        if is_fake(group):
-            self.failure = Error("a process group with the backend `fake` serves only for tracing")
+        if is_simulated(group):
+            self.failure = Error("a `fake` or `threaded` process group serves only for tracing")
             return
         try:
             self.worlds = {memory: make_world(group, memory) for memory in get_args(Memory)}

@@ -17,7 +17,7 @@ from torch.fx import GraphModule
 from mdtrt._capi import integer
 from mdtrt.torch import _groups
 from mdtrt.torch._graph import graph_modules
-from mdtrt.torch._internals import is_fake, real_tensors
+from mdtrt.torch._internals import is_simulated, real_tensors
 from mdtrt.torch._ops import OPS
 
 _log = logging.getLogger("mdtrt")
@@ -100,7 +100,7 @@ def _agree(group: dist.ProcessGroup, checksum: int) -> int:
     Ranks may build in turn, or one may build alone, so none waits long. The first to stop waiting
     settles the number from the checksums that have come, and a later rank reads it.
     """
-    if is_fake(group):
+    if is_simulated(group):
         _log.warning(
             "ranks of the backend `fake` cannot agree on their model's number, so shards of "
             "another build will not be refused; give all ranks of this build one `model_id`"

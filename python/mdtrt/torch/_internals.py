@@ -53,6 +53,10 @@ def is_erased(node: Node) -> bool:
     return bool(node._erased)
 
 
+def codegen_of(graph: Graph) -> Any:
+    return graph._codegen
+
+
 def following_signature(program: Any) -> Any:
     """A context in which a node that replaces an output takes its place in the signature."""
     return program.graph_module._set_replace_hook(program.graph_signature.get_replace_hook())
@@ -71,6 +75,12 @@ def real_tensors() -> Iterator[None]:
 def is_in_torch_compile() -> bool:
     """Whether a backend of torch.compile is at work on this thread."""
     return torch._guards.CompileContext.try_get() is not None
+
+
+def is_in_aot_inductor() -> bool:
+    from torch._inductor.virtualized import V
+
+    return V.aot_compilation is True
 
 
 def dynamic_floats() -> dict[Any, torch.SymFloat]:
@@ -138,8 +148,9 @@ def live_groups() -> dict[str, dist.ProcessGroup]:
     return {name: group for group, name in list(c10d._world.pg_names.items())}
 
 
-def is_fake(group: dist.ProcessGroup) -> bool:
-    return bool(c10d._world.pg_map[group][0] == "fake")
+def is_simulated(group: dist.ProcessGroup) -> bool:
+    """Whether its ranks are no processes of their own."""
+    return c10d._world.pg_map[group][0] in ("fake", "threaded")
 
 
 def on_default_group(listener: Callable[[Any], None]) -> None:
@@ -155,7 +166,7 @@ def on_default_group(listener: Callable[[Any], None]) -> None:
 
 def reduce_op_name(boxed: Any) -> str:
     names = {int(op): name for op, name in REDUCE_OP_TO_STR.items()}
-    return names.get(boxed.op(), "unknown")
+    return str(names.get(boxed.op()))
 
 
 def finished_work() -> Any:

@@ -81,7 +81,7 @@ class Operation:
 
     def bind(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Call:
         names = (it.name for it in self._positional)
-        given = self._defaults | dict(zip(names, args, strict=False)) | dict(kwargs)
+        given: dict[str, Any] = self._defaults | dict(zip(names, args, strict=False)) | dict(kwargs)
         inputs = {it.name: given[it.name] for it in self._inputs if given.get(it.name) is not None}
         fields = {name: given[name] for name in self._defaults if given[name] is not None}
         fields["group"] = tuple(fields["group"] or range(max(fields["world_size"], 0)))

@@ -7,10 +7,11 @@ import operator
 from typing import Any
 
 import torch
-from torch.fx import Graph, Node
+from torch.fx import CodeGen, Graph, Node
 
 from mdtrt.torch._collectives import WAITS, communicates
 from mdtrt.torch._graph import FLOATS, between, insert, is_call, is_tensor, op_name, value
+from mdtrt.torch._internals import codegen_of
 from mdtrt.torch._ops import OPS
 
 _EXTRA = "mdtrt_extra_result"
@@ -49,13 +50,15 @@ def tie_collectives(graph: Graph) -> None:
         if x:
             later.replace_input_with(x, tie)
         else:
-            output.args, output.meta[_EXTRA] = ((*output.args[0], tie),), True
+            output.args, output.meta[_EXTRA] = ((*output.args[0], tie),), codegen_of(graph)
+            graph.set_codegen(CodeGen())  # An exported program's own counts the results.
 
 
 def take_back_extra_result(graph: Graph) -> None:
     """A graph with no result of its own returns its last tie, until no more nodes are deleted."""
     output = graph.output_node()
-    if output.meta.pop(_EXTRA, False):
+    if codegen := output.meta.pop(_EXTRA, None):
+        graph.set_codegen(codegen)
         *results, tie = output.args[0]
         with graph.inserting_before(output):
             graph.call_function(_keep, (tie,))

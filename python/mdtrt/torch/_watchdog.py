@@ -23,7 +23,7 @@ import torch.distributed as dist
 
 from mdtrt._error import Error
 from mdtrt.torch import _groups
-from mdtrt.torch._internals import is_fake, live_groups
+from mdtrt.torch._internals import is_simulated, live_groups
 from mdtrt.torch._meeting import innermost
 
 _log = logging.getLogger("mdtrt")
@@ -139,7 +139,7 @@ def _look_at_all() -> None:
     for group in live_groups().values():
         progress = _progress.get(group)
         try:
-            if progress and group.size() > 1 and not is_fake(group):
+            if progress and group.size() > 1 and not is_simulated(group):
                 _look(group, progress)
         except (RuntimeError, KeyError) as error:  # The group or its store has gone.
             _log.debug("mdtrt stops watching a process group: %s", error)
