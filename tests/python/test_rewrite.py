@@ -135,6 +135,7 @@ def test_what_is_not_part_of_the_norm_stays(body):
         (ADD + NORM, {"outputs": "float[n,8] y, float[n,8] s"}, "s is an output"),
         (ADD + NORM, {"inputs": "float[n,8] x, float[1,8] res"}, "shape [1, 8]"),
         (ADD + NORM, {"inputs": "float[n,8] x, float[k,8] res"}, "shape ['k', 8]"),
+        (ADD + NORM, {"inputs": "float[?,8] x, float[?,8] res"}, "shape ['res[0]', 8]"),
         (ADD + "n = RMSNormalization(r, w)  y = Add(n, s)", {}, "2 nodes read s"),
         (ADD + "y = RMSNormalization<axis=0>(r, w)", {}, "over the axes [0]"),
         (ADD + "y = LayerNormalization(r, w)", {}, "no RMSNorm reads r"),

@@ -8,12 +8,20 @@ from pathlib import Path
 
 from mdtrt._error import Error
 from mdtrt._signals import run_command
-from mdtrt.onnx._rewrite import Options, RankChoice, load_shard, rewrite_alone, rewrite_together
+from mdtrt.onnx._rewrite import (
+    Options,
+    RankChoice,
+    collector_paused,
+    load_shard,
+    rewrite_alone,
+    rewrite_together,
+)
 from mdtrt.onnx._saving import check_destinations, save
 
 _RANK = "{rank}"
 
 
+@collector_paused()
 def main() -> None:
     arguments = vars(_parser().parse_args())
     source, destination = arguments.pop("source"), arguments.pop("destination")

@@ -31,9 +31,13 @@ _MOST_THREADS = 512  # Each session has its own.
 
 
 class Context:
-    """What all the steps of one model share."""
+    """What all the steps of one model share.
 
-    def __init__(self, model: ir.Model, gpu: Gpu | None) -> None:
+    Some of onnxruntime's fusions round to int8. `optimise=False` turns them all off.
+    """
+
+    def __init__(self, model: ir.Model, gpu: Gpu | None, optimise: bool = True) -> None:
+        self.optimise = optimise
         self.model, self.gpu, self.weights = model, gpu, read_weights(model)
         self.kernels: dict[bytes, Kernel] = {}
         limit = os.environ.get("OMP_NUM_THREADS", "")
@@ -209,7 +213,9 @@ class _Part:
         weights = {it.name: context.weights[it] for it in set(self.inputs).difference(self._fed)}
         # A whole model gets onnxruntime's very bits. For ranks on one machine, memory counts more.
         model = context.make_model(nodes, inputs, outputs)
-        return Session(model, weights, context.threads, pack=context.parts == 1)
+        return Session(
+            model, weights, context.threads, pack=context.parts == 1, optimise=context.optimise
+        )
 
 
 class _Operator:

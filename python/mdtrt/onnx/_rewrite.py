@@ -1,9 +1,11 @@
 """Rewriting sharded models: the order of the passes, and their report."""
 
+import contextlib
 import dataclasses
+import gc
 import os
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Literal, overload
 
@@ -75,13 +77,16 @@ def rewrite(
     `report` gets a line for each thing done or left. Given a path, the result holds its weights.
     """
     options = Options(world_size, rank, model_name, fuse_gemms, report)
-    if isinstance(model, list | tuple):
-        models = [load_shard(source) for source in model]
-        rewrite_together(models, options)
-        return list(map(to_proto, models))
-    loaded = load_shard(model)
-    rewrite_alone(loaded, options, [Path(model)] if isinstance(model, str | os.PathLike) else [])
-    return to_proto(loaded)
+    with collector_paused():
+        if isinstance(model, list | tuple):
+            models = [load_shard(source) for source in model]
+            rewrite_together(models, options)
+            return list(map(to_proto, models))
+        loaded = load_shard(model)
+        rewrite_alone(
+            loaded, options, [Path(model)] if isinstance(model, str | os.PathLike) else []
+        )
+        return to_proto(loaded)
 
 
 def finish(
@@ -98,6 +103,16 @@ def finish(
         _ranks.set_rank(model, rank)
     _fuse_and_chain(_with_reports(models, report), [""] * len(models), fuse_gemms, True)
     _stamp.stamp_together(models, None)
+
+
+@contextlib.contextmanager
+def collector_paused() -> Iterator[None]:
+    """A graph is millions of objects that stay, which Python's collector would walk many times."""
+    with contextlib.ExitStack() as restore:
+        if gc.isenabled():
+            restore.callback(gc.enable)
+            gc.disable()
+        yield
 
 
 def load_shard(source: Source) -> ir.Model:

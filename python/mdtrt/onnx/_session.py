@@ -24,10 +24,17 @@ class Session:
     """Runs `model`, to which it adds `weights` as initializers.
 
     With `pack`, it keeps a second copy of the GEMMs' weights, as onnxruntime does by default.
+    Without `optimise`, it runs the nodes as they are written.
     """
 
     def __init__(
-        self, model: onnx.ModelProto, weights: Mapping[str, Array], threads: int, pack: bool = False
+        self,
+        model: onnx.ModelProto,
+        weights: Mapping[str, Array],
+        threads: int,
+        *,
+        pack: bool = False,
+        optimise: bool = True,
     ) -> None:
         options = onnxruntime.SessionOptions()
         options.log_severity_level = _FATAL_ONLY  # Its exceptions say the same.
@@ -36,7 +43,9 @@ class Session:
         options.add_session_config_entry("session.intra_op.allow_spinning", "0")
         options.add_session_config_entry("session.disable_prepacking", str(int(not pack)))
         # The last level only widens fp16 weights, and crashes onnxruntime 1.32 on some graphs.
-        options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_ENABLE_LAYOUT
+        levels = onnxruntime.GraphOptimizationLevel
+        level = levels.ORT_ENABLE_LAYOUT if optimise else levels.ORT_DISABLE_ALL
+        options.graph_optimization_level = level
         self._large = {}  # They bypass protobuf, which cannot take 2 GB.
         for name, array in weights.items():
             if array.nbytes <= _INLINE_BYTES or array.dtype == object:

@@ -43,7 +43,7 @@ def tensor_types(
     model: ir.Model, *, strict: bool = True, trust_declared: bool = False
 ) -> dict[ir.Value, TensorType]:
     """Other sharders leave the unsharded shapes behind, so declared ones count only on request."""
-    named = {getattr(dim, "value", None) for x in model.graph.inputs for dim in x.shape or ()}
+    named = {dim for x in model.graph.inputs for dim in _read(_input_type(x)).shape or ()}
 
     @functools.cache
     def read(serialized: bytes) -> TensorType:
@@ -110,7 +110,7 @@ class _Inference:
     """Gives ONNX outlines without the weights, since it cannot take a model over 2 GB."""
 
     def __init__(self, model: ir.Model) -> None:
-        self.types = {x: ir.serde.serialize_value(x).type for x in model.graph.inputs}
+        self.types = {x: _input_type(x) for x in model.graph.inputs}
         self._opsets = {"": 18, _PROXY_DOMAIN: 1} | model.opset_imports
         self._functions = list(map(ir.serde.serialize_function, model.functions.values()))
         self._plugins: list[ir.Node] = []
@@ -194,6 +194,15 @@ class _Inference:
                 outlines = (it.g for it in proto.attribute if it.HasField("g"))
                 for body, outline in zip(bodies, outlines, strict=True):
                     self._collect(body, body.inputs, outline)
+
+
+def _input_type(value: ir.Value) -> onnx.TypeProto:
+    """A length with no name is as free as one with a name of its own, so it gets one."""
+    declared: onnx.TypeProto = ir.serde.serialize_value(value).type
+    for axis, length in enumerate(_read(declared).shape or ()):
+        if length is None:
+            declared.tensor_type.shape.dim[axis].dim_param = f"{value.name}[{axis}]"
+    return declared
 
 
 def _batches(graph: ir.Graph) -> Iterator[list[ir.Node]]:
