@@ -24,6 +24,7 @@ from mdtrt.shard._rules import Rules
 from mdtrt.shard._source import Source
 
 _MOST_PLACEMENTS = 12  # For one tensor. Long chains of joins could otherwise multiply them.
+_MOST_IN_COMMON = 1 / 3  # Of an axis, as for one key/value head that is packed with four queries.
 _STEPS_FROM_SOFTMAX = 6
 
 Seed = tuple[ir.Value, Placement]
@@ -61,7 +62,24 @@ def find_candidates(
                 for index, (x, wanted) in enumerate(zip(operands(node), new.operands, strict=True)):
                     if wanted is not PARTIAL or index >= len(node.inputs):
                         offer(x, wanted)
-    return found
+    return _without_repeating_much(found)
+
+
+def _without_repeating_much(found: dict[ir.Node, list[Strategy]]) -> dict[ir.Node, list[Strategy]]:
+    """Every rank may compute a small piece for itself, but the pieces must not add up."""
+    common: dict[Seed, set[int]] = collections.defaultdict(set)
+    for node, strategies in found.items():
+        for x in strategies:
+            if x.common is not None:
+                common[node.inputs[0], x.inputs[0]].update(x.common.tolist())
+
+    def is_small(node: ir.Node, x: Strategy) -> bool:
+        return len(common[node.inputs[0], x.inputs[0]]) <= x.units * _MOST_IN_COMMON
+
+    return {
+        node: [x for x in strategies if x.common is None or is_small(node, x)]
+        for node, strategies in found.items()
+    }
 
 
 def fits(source: Source, value: ir.Value, placement: Placement) -> bool:
@@ -76,7 +94,7 @@ def _is_allowed(
     if new.sums and (new.units < options.ranks or options.mode == "sequence"):
         return False
     splits_weights = layer and layer.weight is not None and new.inputs[layer.weight] is not WHOLE
-    if splits_weights and options.mode == "sequence":
+    if splits_weights and (options.mode == "sequence" or new.units < options.ranks):
         return False
     for x, placement in zip(node.outputs, new.outputs, strict=True):
         if x.name and not fits(source, x, placement):

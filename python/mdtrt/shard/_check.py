@@ -32,7 +32,7 @@ class Check:
 
     def __init__(self, original: Path, sharding: Sharding, given: Arrays | None) -> None:
         source = sharding.source
-        self._is_native = sharding.options.dist_collective
+        self._is_native = sharding.options.dist_collective and sharding.plan.communicates
         self._is_given = given is not None
         quantises = (x for x in source.nodes if x.op_type.endswith("QuantizeLinear"))
         is_quantised = any(x.inputs[0] not in source.constants for x in quantises)
@@ -106,7 +106,7 @@ class Check:
 class _Runner:
     def __init__(self, model: ir.Model) -> None:
         widen(model)
-        self._graph, self._context = model.graph, Context(model, None)
+        self._graph, self._context = model.graph, Context(model, None, optimise=False)
         self._program = Program(model.graph, self._context)
 
     def run(self, inputs: Arrays) -> Arrays:

@@ -57,7 +57,7 @@ def run(
             assert builder
             _say(f"[{rank + 1}/{options.ranks}] Building {plan} ({builder.version})")
             _build(builder, sharding, rank, stage.path / files[rank], stage.path / plan)
-        if plans and not options.dist_collective:
+        if plans and sharding.plan.communicates and not options.dist_collective:
             inspect_engines(stage.path / plan for plan in plans)
     print(f"{'Check':<19}{verdict}", *lines, *_next_steps(sharding, out, engines), sep="\n")
 

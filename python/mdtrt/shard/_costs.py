@@ -18,6 +18,7 @@ CALL = float(1 << 20)  # A link moves about this much in the time that an empty 
 _SUM = 1.5  # It sends twice what a gather does, but takes in the residual and the norm.
 _UNSPLIT = 10  # A layer that matters is split even if that takes this many gathers of its result.
 _TIE = 1e-6  # Weighs the bytes of all other nodes, only to choose among equal plans.
+_MOST_AXES = 8
 _MOVABLE = (*FLOATS, ir.DataType.INT32, ir.DataType.INT64, ir.DataType.BOOL)
 
 
@@ -62,9 +63,13 @@ class Costs:
             is_bias = value in self._source.constants and self._source.has_shape(value)
             is_fixed = is_bias and all(dim.fixed for dim in self._source.dims(value))
             return 0 if have is WHOLE and is_fixed else math.inf
-        if have is WHOLE:
-            return _TIE * size / 4
+        if value in self._source.weights:  # It is cut when it is written.
+            return 0
+        if have is WHOLE:  # What is computed from weights should be cut there too.
+            return _TIE * size * (100 if value in self._source.constants else 1 / 4)
         if value.dtype not in (FLOATS if have is PARTIAL else _MOVABLE):
+            return math.inf
+        if len(value.shape or ()) > _MOST_AXES:
             return math.inf
         if have is PARTIAL:
             return CALL + _SUM * size

@@ -42,13 +42,16 @@ def deals(plan: Plan, nodes: Sequence[ir.Node], ranks: int) -> Iterator[dict[ir.
     counts = {strategies[node].units for node in nodes}
     counts |= {_grain(plan, port) for edge in edges for port in edge}
     finest = max((strategies[node].units for node in sums or ends), default=0)
+    is_dealt = False
     for grain in sorted(count for count in counts if count <= finest):
-        kept = [edge for edge in edges if min(_grain(plan, port) for port in edge) >= grain]
+        kept = [edge for edge in edges if _holds(plan, edge, grain)]
         labels, roots = _components(plan, nodes, kept)
         deal = _deal_components({node: roots[labels[node]] for node in ends}, roots, ranks)
         if all(deal[node].any(axis=1).all() for node in sums):
             yield deal
-    yield {node: deal_evenly(strategies[node].units, ranks) for node in ends}
+            is_dealt = True
+    if not is_dealt:
+        yield {node: deal_evenly(strategies[node].units, ranks) for node in ends}
 
 
 def deal_evenly(count: int, ranks: int) -> Mask:
@@ -70,6 +73,12 @@ def _edges(plan: Plan, nodes: Sequence[ir.Node]) -> Iterator[tuple[_Port, _Port]
             if producer is not None and plan.placement(value) == at:
                 made = plan.strategies[producer].maps.get(len(producer.inputs) + value.index())
                 yield (producer, made), (node, strategy.maps.get(position))
+
+
+def _holds(plan: Plan, edge: tuple[_Port, _Port], grain: int) -> bool:
+    # A slice between a weight's DequantizeLinear and its GEMM would keep TensorRT from fusing them.
+    is_weight = edge[0][0].outputs[0] in plan.source.constants
+    return is_weight or min(_grain(plan, port) for port in edge) >= grain
 
 
 def _grain(plan: Plan, port: _Port) -> int:

@@ -12,7 +12,7 @@ from onnx_shape_inference import ShapeInferenceContext, registry
 
 from mdtrt.onnx._graphs import subgraphs
 from mdtrt.shard._operators import ELEMENTWISE, attribute, kind
-from mdtrt.shard._shape_values import Dim, ShapeValues, as_dim, as_expression
+from mdtrt.shard._shape_values import Dim, ShapeValues, as_dim, as_expression, small_constant
 
 
 class Inference(ShapeInferenceContext):  # type: ignore[misc]
@@ -39,7 +39,9 @@ class Inference(ShapeInferenceContext):  # type: ignore[misc]
     def _infer_graph(self, graph: ir.Graph) -> None:
         for node in graph:
             for inner in subgraphs(node):
-                self._infer_graph(inner)
+                self._infer_body(inner)
+            for x in filter(None, node.inputs):
+                self.name_anonymous_dims(x)
             version = self.get_opset_version(node.domain)
             rule = registry.get(node.domain, node.op_type, version=version)
             # A node that the library cannot read keeps an unknown shape, and so stays whole.
@@ -49,8 +51,17 @@ class Inference(ShapeInferenceContext):  # type: ignore[misc]
                 self._correct(node)
                 self.values.compute(node)
 
+    def _infer_body(self, graph: ir.Graph) -> None:
+        known, self.equal = self.equal, set()
+        self._infer_graph(graph)
+        self.equal = known  # A branch may never run.
+
     def _correct(self, node: ir.Node) -> None:
         operator, result = kind(node), node.outputs[0]
+        if operator == "If" and (condition := small_constant(node.inputs[0])) is not None:
+            branch = attribute(node, "then_branch" if condition.all() else "else_branch")
+            for output, inner in zip(node.outputs, branch.outputs, strict=True):
+                output.shape = inner.shape
         if operator in ("ConstantOfShape", "Expand") and result.shape is None:
             target = node.inputs[-1]
             dims = self.values.get(target) if operator == "ConstantOfShape" else None
@@ -68,6 +79,8 @@ class Inference(ShapeInferenceContext):  # type: ignore[misc]
             self._slice(node)
         elif operator == "Reshape":
             self._width_from_reader(result)
+            before, after = (map(as_expression, x.shape) for x in (node.inputs[0], result))
+            self._must_equal(as_dim(sympy.Mul(*before)), as_dim(sympy.Mul(*after)))
         elif operator == "MatMul":
             a, b = (x.shape for x in node.inputs)
             self._must_equal(a[-1], b[max(len(b) - 2, 0)])

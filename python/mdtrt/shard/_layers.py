@@ -12,8 +12,9 @@ from mdtrt.shard._rules._gemms import labels
 from mdtrt.shard._source import Source
 
 _LARGE_SHARE = 0.02  # Of all weights, for all the layers of one size together.
+_LARGE_ALONE = 0.05  # Or else it must be of the usual size, unlike a single key/value head.
 _ALWAYS_LARGE = 1 << 24
-_LEAST_WORK = 1 / 8  # Of the median GEMM's. Routers and low-rank adapters have less.
+_LEAST_WORK = 1 / 8  # Of the GEMMs' upper quartile. Routers and low-rank adapters have less.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -50,14 +51,16 @@ def find_layers(source: Source, sizes: Sizes) -> dict[ir.Node, Layer]:
     for layer in found.values():
         together[layer.size] += layer.size
     gemms = [layer for layer in found.values() if layer.size and layer.work]
-    usual_size = statistics.median_low([layer.size for layer in gemms] or [1])
-    usual_work = statistics.median_low([layer.work for layer in gemms] or [1])
+    works = sorted(layer.work for layer in gemms) or [1]
+    least_work = works[len(works) * 3 // 4] * _LEAST_WORK
+    usual_size = statistics.median_low([x.size for x in gemms if x.work >= least_work] or [1])
+    least_size = min(usual_size, together.total() * _LARGE_ALONE)
     enough = min(together.total() * _LARGE_SHARE, _ALWAYS_LARGE)
     return {
         node: dataclasses.replace(
             layer,
-            is_large=layer.size >= usual_size and together[layer.size] >= enough,
-            is_busy=layer.work >= usual_work * _LEAST_WORK,
+            is_large=layer.size >= least_size and together[layer.size] >= enough,
+            is_busy=layer.work >= least_work,
         )
         for node, layer in found.items()
     }

@@ -91,7 +91,9 @@ class Layout:
         start: Integers = 0
         for part in at.parts:
             tokens, run = build.arange(self.length(part)), self._run(part)
-            gaps = build.multiply(build.divide(tokens, run), build.subtract(stride, run))
+            # An empty part has no tokens to divide, but a divisor of 0 would still be refused.
+            owners = build.divide(tokens, build.add(run, build.subtract(1, build.minimum(run, 1))))
+            gaps = build.multiply(owners, build.subtract(stride, run))
             lists.append(build.add(build.add(tokens, gaps), start))
             start = build.add(start, run)
         return build.join(lists)

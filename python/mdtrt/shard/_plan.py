@@ -50,6 +50,10 @@ class Plan:
     def placement(self, value: ir.Value) -> Placement:
         return self.placements.get(value, WHOLE)
 
+    @property
+    def communicates(self) -> bool:
+        return any(route.made_whole or route.exchanges for route in self.routes.values())
+
     def regions(self) -> list[list[ir.Node]]:
         """The groups of nodes between which split tensors and partial sums pass as they are."""
         parents = {node: node for node, x in self.strategies.items() if not x.is_whole}

@@ -55,11 +55,17 @@ class Reasons:
         if len(self._candidates[node]) > 1:
             layer = self._layers[node]
             is_minor = not layer.is_large or self._options.mode == "sequence"
-            return "it is too small to repay a collective" if is_minor else "its result cannot move"
+            return (
+                "it is too small to repay a collective"
+                if is_minor
+                else "no collective can carry its result"
+            )
         if self._options.mode == "sequence":
             return "it does not run along the tokens"
         return (
-            "it has no weights" if self._layers[node].weight is None else "its axes are too short"
+            "it has no weights"
+            if self._layers[node].weight is None
+            else "its axes are shorter than the number of ranks"
         )
 
     def for_weight(self, weight: ir.Value) -> str:

@@ -111,7 +111,9 @@ def _valid(source: Source, wanted: Sizes, pinned: Collection[str]) -> dict[str, 
             continue
         kept = [condition, *(x for x in conditions if holds(x, sizes))]
         free = [x for x in sizes if x not in pinned and x in map(str, condition.free_symbols)]
-        for group in [free, *([x] for x in reversed(free))] if free else ():
+        singly = [[x] for x in reversed(free)]
+        is_image = condition.has(sympy.floor)  # Its height and width should move together.
+        for group in filter(None, [free, *singly] if is_image else [*singly, free]):
             nearest = sorted(range(1, _SEARCHED), key=lambda n: abs(n - sizes[group[0]]))
             tries = (sizes | dict.fromkeys(group, n) for n in nearest)
             if found := next((x for x in tries if all(holds(y, x) for y in kept)), None):

@@ -4,7 +4,6 @@ That is exact, and takes linear time on a graph as narrow as a neural network's.
 """
 
 import heapq
-import itertools
 from collections.abc import Sequence
 
 import numpy as np
@@ -91,6 +90,6 @@ class Problem:
     def _remove(self, x: int) -> dict[tuple[int, ...], Table]:
         tables, self._tables[x] = self._tables[x], {}
         for scope in tables:
-            for y in itertools.filterfalse(x.__eq__, scope):
+            for y in set(scope) - {x}:
                 del self._tables[y][scope]
         return tables

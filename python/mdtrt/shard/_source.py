@@ -8,10 +8,11 @@ import onnx_ir as ir
 import sympy
 
 from mdtrt.onnx._graphs import free_values, subgraphs
+from mdtrt.shard._declared import forget_inner_shapes, name_input_lengths
 from mdtrt.shard._inference import Inference
 from mdtrt.shard._lengths import Length, Sizes, length, symbol
 from mdtrt.shard._operators import RANDOM, kind
-from mdtrt.shard._prepare import forget_shapes, prepare
+from mdtrt.shard._prepare import prepare
 from mdtrt.shard._shape_values import as_expression
 
 Dims = tuple[Length, ...]
@@ -33,9 +34,12 @@ class Source:
         prepare(model)
         self.model, self.graph, self.opset = model, model.graph, model.opset_imports[""]
         self.declared = {x: x.shape for x in (*self.graph.inputs, *self.graph.outputs)}
-        self.length_names = forget_shapes(model)
+        self.length_names = name_input_lengths(self.graph)
         self._public_names = {length(symbol(x)): name for x, name in self.length_names.items()}
+        inside = forget_inner_shapes(self.graph)
         self._inference = Inference(model, strict_shapes)
+        for value, shape in inside.items():
+            value.shape = shape
         self.equal_lengths = self._inference.equal
         self.nodes: list[ir.Node] = list(self.graph)
         everywhere = (x for node in self.graph.all_nodes() for x in (*node.inputs, *node.outputs))

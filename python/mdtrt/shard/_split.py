@@ -41,7 +41,8 @@ class Sharding:
         planner = Planner(source, self.layers, options, self.profile.usual)
         self.plan = planner.plan()
         self.reasons = Reasons(self.plan, self.layers, planner.candidates, options)
-        if all(self.plan.strategies[node].is_whole for node in self.layers):
+        is_used = self.plan.communicates or any(x in self.plan.placements for x in self.plan.kept)
+        if not is_used or all(self.plan.strategies[node].is_whole for node in self.layers):
             raise Error(f"nothing could be split: {self.reasons.for_nothing()}")
         self.shares = share_out(self.plan, self.layers, options.ranks)
 

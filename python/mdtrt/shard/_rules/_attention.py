@@ -7,7 +7,7 @@ import onnx_ir as ir
 
 from mdtrt.shard._lengths import ONE
 from mdtrt.shard._operators import attribute, optional_input
-from mdtrt.shard._placement import Divided, Split, Strategy, UnitMap, operands, runs, strategy
+from mdtrt.shard._placement import Divided, Split, Strategy, operands, runs, strategy
 from mdtrt.shard._rules._links import Link, by_label, links, rank, rule
 from mdtrt.shard._site import Site
 from mdtrt.shard._source import Source
@@ -68,7 +68,7 @@ def _head_counts(node: ir.Node, source: Source) -> tuple[int, int]:
 
 def _write_heads(site: Site) -> Sequence[ir.Value | None]:
     first, heads = len(site.node.inputs), site.own_units
-    group = site.strategy.maps.get(_K, UnitMap(heads, site.units)).group
+    group = site.strategy.maps[_K].group if site.is_divided(_K) else site.units
     _, starts, served, counts = np.unique(
         heads // group, return_index=True, return_inverse=True, return_counts=True
     )

@@ -72,8 +72,10 @@ def _triangle(node: ir.Node, source: Source) -> list[Link]:
 
 @links("Tile")
 def _tile(node: ir.Node, source: Source) -> list[Link]:
-    repeats = source.expressions(node.inputs[1]) or []
-    return along(node, source, [axis for axis, times in enumerate(repeats) if times == 1], [0])
+    """Repeats of a fixed axis are an outer factor, as when heads are folded into the batch."""
+    pairs = enumerate(zip(source.dims(node.inputs[0]), source.dims(node.outputs[0]), strict=True))
+    kept = [axis for axis, (old, new) in pairs if old != ONE and (old == new or old.fixed)]
+    return along(node, source, kept, [0])
 
 
 @links("Pad")

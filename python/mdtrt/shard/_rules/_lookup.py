@@ -6,9 +6,8 @@ import numpy as np
 import onnx_ir as ir
 
 from mdtrt.shard._operators import attribute
-from mdtrt.shard._placement import Divided, Split, Strategy
+from mdtrt.shard._placement import Divided, Split, Strategy, strategy
 from mdtrt.shard._rules._links import Link, by_label, links, rank, rule
-from mdtrt.shard._rules._pieces import common_piece
 from mdtrt.shard._site import Site
 from mdtrt.shard._source import Source
 
@@ -46,7 +45,7 @@ def _fixed(node: ir.Node, source: Source, position: int, at: Divided) -> Iterato
             local = np.asarray(np.searchsorted(site.indices(0), wanted), np.int64)
             return site.copy([site.inputs[0], site.build.constant(local)])
 
-        yield from common_piece(node, at, np.unique(wanted), write)
+        yield strategy(node, {0: at}, at.count, common=np.unique(wanted), write=write)
 
 
 @links("GatherND", "ScatterND")

@@ -26,8 +26,6 @@ from mdtrt.shard._rules._links import Link, except_for, links, rank, rule
 from mdtrt.shard._site import Site
 from mdtrt.shard._source import Source
 
-# How much of an axis every rank may compute for itself, such as a packed single key/value head.
-_MOST_IN_COMMON = 1 / 3
 _TO_THE_END = 2**31 - 1
 
 
@@ -91,17 +89,11 @@ def _with_small_pieces_whole(
 ) -> Iterator[Strategy]:
     largest = max(map(len, spans.values()))
     small = [span for span in spans.values() if len(span) < largest]
-    if small and sum(map(len, small)) <= at.count * _MOST_IN_COMMON:
+    if small and largest > 1:
         maps = {index: UnitMap(span) for index, span in spans.items() if len(span) == largest}
         split = {0: at} | {index: Split(at.axis, largest) for index in maps}
         common, write = np.concatenate(small), _write_pieces(spans)
         yield strategy(node, split, at.count, maps, common=common, write=write)
-
-
-def common_piece(node: ir.Node, at: Split, indices: Indices, write: Write) -> Iterator[Strategy]:
-    """Every rank computes these few indices of the first input, so the output is whole."""
-    if len(indices) <= at.count * _MOST_IN_COMMON:
-        yield strategy(node, {0: at}, at.count, common=indices, write=write)
 
 
 def _write_concat(site: Site) -> Sequence[ir.Value | None]:
@@ -178,8 +170,8 @@ def _slice_indices(node: ir.Node, at: Split, axes: list[int], bounds: slice) -> 
         units[chosen] = np.arange(len(chosen))
         both = {0: at, len(node.inputs): Split(at.axis, len(chosen))}
         yield strategy(node, both, len(chosen), {0: UnitMap(units)}, write=write)
-    if len(chosen):
-        yield from common_piece(node, at, chosen, write)
+    if 0 < len(chosen) <= at.count / 2:
+        yield strategy(node, {0: at}, at.count, common=chosen, write=write)
 
 
 def _slice_tokens(
