@@ -37,6 +37,9 @@ impl Drop for TrtPlugin {
         // SAFETY: nothing uses the plugin after this.
         let plugin = unsafe { ManuallyDrop::take(&mut self.plugin) };
         guard::logged(None, move || {
+            // A program that only replays graphs may end before the watcher has seen their last
+            // fault, and the launcher's world is never dropped. Looking logs and records it.
+            let _ = plugin.world().map(World::check);
             drop(plugin);
             Ok(())
         });
