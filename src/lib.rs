@@ -6,6 +6,7 @@
 mod bridge;
 mod capi;
 mod factory;
+mod first_copy;
 mod guard;
 mod logging;
 mod raw;
@@ -20,5 +21,10 @@ static ON_LOAD: extern "C" fn() = on_load;
 
 extern "C" fn on_load() {
     guard::logged(None, logging::install);
-    guard::logged(None, tensorrt::register_at_load);
+    if first_copy::is_another() {
+        // The first copy may not have seen this TensorRT. Having none is no error at this point.
+        capi::mdtrt_register();
+    } else {
+        guard::logged(None, tensorrt::register_at_load);
+    }
 }

@@ -5,6 +5,7 @@ use std::ffi::c_char;
 use mdtrt_comm::Directory;
 
 use super::{Out, Status, create, required};
+use crate::first_copy::forward;
 use crate::{guard, raw};
 
 #[unsafe(no_mangle)]
@@ -14,6 +15,7 @@ unsafe extern "C" fn mdtrt_directory_create(
     port: Out<i32>,
     directory: Out<Option<Box<Directory>>>,
 ) -> Status {
+    forward!(mdtrt_directory_create(address, secret, port, directory));
     create(directory, "directory", || {
         // SAFETY: as the header requires of the caller.
         let text = |text, name| required(unsafe { raw::optional_text(text, name) }?, name);
@@ -26,6 +28,7 @@ unsafe extern "C" fn mdtrt_directory_create(
 
 #[unsafe(no_mangle)]
 extern "C" fn mdtrt_directory_destroy(directory: Option<Box<Directory>>) {
+    forward!(mdtrt_directory_destroy(directory));
     guard::logged(None, || {
         drop(directory);
         Ok(())

@@ -10,6 +10,7 @@ use std::sync::atomic::Ordering;
 
 use mdtrt_comm::{ErrorKind, Result};
 
+use crate::first_copy::forward;
 use crate::trt_plugin::CONTINUES_AFTER_ERRORS;
 use crate::{guard, raw, tensorrt};
 
@@ -43,21 +44,25 @@ fn create<T>(out: Out<Option<Box<T>>>, name: &str, make: impl FnOnce() -> Result
 
 #[unsafe(no_mangle)]
 extern "C" fn mdtrt_last_error() -> *const c_char {
+    forward!(mdtrt_last_error());
     guard::last_error()
 }
 
 #[unsafe(no_mangle)]
 extern "C" fn mdtrt_check() -> Status {
+    forward!(mdtrt_check());
     status(mdtrt_comm::check)
 }
 
 #[unsafe(no_mangle)]
 extern "C" fn mdtrt_continue_after_errors(enabled: i32) {
+    forward!(mdtrt_continue_after_errors(enabled));
     CONTINUES_AFTER_ERRORS.store(enabled != 0, Ordering::Relaxed);
 }
 
 #[unsafe(no_mangle)]
 extern "C" fn mdtrt_schema() -> *const c_char {
+    forward!(mdtrt_schema());
     static JSON: OnceLock<CString> = OnceLock::new();
     let json = guard::caught(|| Ok(JSON.get_or_init(|| raw::c_string(mdtrt_plugins::schema()))));
     json.map_or(std::ptr::null(), |json| json.as_ptr())
@@ -65,10 +70,12 @@ extern "C" fn mdtrt_schema() -> *const c_char {
 
 #[unsafe(no_mangle)]
 extern "C" fn mdtrt_version() -> *const c_char {
+    forward!(mdtrt_version());
     concat!(env!("CARGO_PKG_VERSION"), "\0").as_ptr().cast()
 }
 
 #[unsafe(no_mangle)]
-extern "C" fn mdtrt_register() -> Status {
+pub extern "C" fn mdtrt_register() -> Status {
+    forward!(mdtrt_register());
     status(tensorrt::register)
 }

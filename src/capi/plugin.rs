@@ -9,6 +9,7 @@ use serde_json::json;
 
 use super::{Out, Status, create, required, status};
 use crate::bridge::CField;
+use crate::first_copy::forward;
 use crate::guard;
 use crate::raw;
 use crate::tensors::{self, Unchecked};
@@ -36,6 +37,7 @@ unsafe extern "C" fn mdtrt_plugin_create(
     field_count: i32,
     plugin: Out<Option<Box<Plugin>>>,
 ) -> Status {
+    forward!(mdtrt_plugin_create(operation, layer_name, fields, field_count, plugin));
     create(plugin, "plugin", || {
         // SAFETY: as the header requires of the caller.
         let (operation, layer_name, fields) = unsafe {
@@ -55,6 +57,7 @@ extern "C" fn mdtrt_plugin_attach(
     plugin: Option<&Plugin>,
     attached: Out<Option<Box<Plugin>>>,
 ) -> Status {
+    forward!(mdtrt_plugin_attach(plugin, attached));
     create(attached, "attached", || Ok(required(plugin, "plugin")?.attach()))
 }
 
@@ -64,6 +67,7 @@ extern "C" fn mdtrt_plugin_state(
     data: Out<*const u8>,
     size: Out<usize>,
 ) -> Status {
+    forward!(mdtrt_plugin_state(plugin, data, size));
     status(|| {
         let state = required(plugin, "plugin")?.state();
         required(data, "data")?.write(state.as_ptr());
@@ -83,6 +87,7 @@ fn answer(out: Out<*const c_char>, json: serde_json::Value) -> Result<()> {
 
 #[unsafe(no_mangle)]
 extern "C" fn mdtrt_plugin_fields(plugin: Option<&Plugin>, json: Out<*const c_char>) -> Status {
+    forward!(mdtrt_plugin_fields(plugin, json));
     status(|| {
         let fields = required(plugin, "plugin")?.layer().fields();
         answer(json, fields.map(|(name, value)| (name, json!(value))).collect())
@@ -96,6 +101,7 @@ unsafe extern "C" fn mdtrt_plugin_output_dims(
     input_count: i32,
     json: Out<*const c_char>,
 ) -> Status {
+    forward!(mdtrt_plugin_output_dims(plugin, inputs, input_count, json));
     status(|| {
         // SAFETY: as the header requires of the caller.
         let inputs = unsafe { raw::array(inputs, input_count, "inputs") }?.iter();
@@ -107,6 +113,7 @@ unsafe extern "C" fn mdtrt_plugin_output_dims(
 
 #[unsafe(no_mangle)]
 extern "C" fn mdtrt_plugin_output_count(plugin: Option<&Plugin>, count: Out<i32>) -> Status {
+    forward!(mdtrt_plugin_output_count(plugin, count));
     status(|| {
         required(count, "count")?.write(required(plugin, "plugin")?.output_count() as i32);
         Ok(())
@@ -121,6 +128,7 @@ unsafe extern "C" fn mdtrt_plugin_describe_outputs(
     outputs: *mut CTensor,
     output_count: i32,
 ) -> Status {
+    forward!(mdtrt_plugin_describe_outputs(plugin, inputs, input_count, outputs, output_count));
     status(|| {
         let plugin = required(plugin, "plugin")?;
         // SAFETY: as the header requires of the caller.
@@ -152,6 +160,7 @@ unsafe extern "C" fn mdtrt_plugin_enqueue(
     output_count: i32,
     stream: *mut c_void,
 ) -> Status {
+    forward!(mdtrt_plugin_enqueue(plugin, inputs, input_count, outputs, output_count, stream));
     status(|| {
         let plugin = required(plugin, "plugin")?;
         // SAFETY: as the header requires of the caller.
@@ -166,6 +175,7 @@ unsafe extern "C" fn mdtrt_plugin_enqueue(
 
 #[unsafe(no_mangle)]
 extern "C" fn mdtrt_plugin_destroy(plugin: Option<Box<Plugin>>) {
+    forward!(mdtrt_plugin_destroy(plugin));
     guard::logged(None, || {
         drop(plugin);
         Ok(())

@@ -5,6 +5,7 @@ use std::ffi::{c_char, c_void};
 use mdtrt_comm::{Error, MemoryKind, RankSource, Result, Stream, World, WorldConfig};
 
 use super::{Out, Status, create, required, status};
+use crate::first_copy::forward;
 use crate::{guard, raw};
 
 /// `mdtrt_world_config`.
@@ -79,12 +80,14 @@ unsafe extern "C" fn mdtrt_world_create(
     config: *const Config,
     world: Out<Option<Box<World>>>,
 ) -> Status {
+    forward!(mdtrt_world_create(config, world));
     // SAFETY: as the header requires of the caller.
     create(world, "world", || World::new(unsafe { read_config(config) }?))
 }
 
 #[unsafe(no_mangle)]
 extern "C" fn mdtrt_world_set_current(world: Option<&World>) -> Status {
+    forward!(mdtrt_world_set_current(world));
     status(|| {
         World::set_current(world.cloned());
         Ok(())
@@ -93,6 +96,7 @@ extern "C" fn mdtrt_world_set_current(world: Option<&World>) -> Status {
 
 #[unsafe(no_mangle)]
 extern "C" fn mdtrt_world_set_default(world: Option<&World>) -> Status {
+    forward!(mdtrt_world_set_default(world));
     status(|| {
         World::set_default(world.cloned());
         Ok(())
@@ -101,12 +105,14 @@ extern "C" fn mdtrt_world_set_default(world: Option<&World>) -> Status {
 
 #[unsafe(no_mangle)]
 unsafe extern "C" fn mdtrt_world_rebind(world: Option<&World>, config: *const Config) -> Status {
+    forward!(mdtrt_world_rebind(world, config));
     // SAFETY: as the header requires of the caller.
     status(|| required(world, "world")?.rebind(unsafe { read_config(config) }?))
 }
 
 #[unsafe(no_mangle)]
 unsafe extern "C" fn mdtrt_world_abort(world: Option<&World>, reason: *const c_char) -> Status {
+    forward!(mdtrt_world_abort(world, reason));
     status(|| {
         // SAFETY: as the header requires of the caller.
         let reason = required(unsafe { raw::optional_text(reason, "reason") }?, "reason")?;
@@ -121,6 +127,7 @@ unsafe extern "C" fn mdtrt_world_connect(
     rank: i32,
     stream: *mut c_void,
 ) -> Status {
+    forward!(mdtrt_world_connect(world, rank, stream));
     status(|| {
         let rank = (rank != -1).then(|| unsigned(rank, "rank")).transpose()?;
         // SAFETY: as the header requires of the caller.
@@ -130,6 +137,7 @@ unsafe extern "C" fn mdtrt_world_connect(
 
 #[unsafe(no_mangle)]
 extern "C" fn mdtrt_world_transport(world: Option<&World>) -> *const c_char {
+    forward!(mdtrt_world_transport(world));
     let name = guard::caught(|| Ok(or_launcher(world).transport())).ok().flatten();
     let known =
         [c"peer", c"shm", c"nccl", c"host"].into_iter().find(|known| known.to_str().ok() == name);
@@ -138,6 +146,7 @@ extern "C" fn mdtrt_world_transport(world: Option<&World>) -> *const c_char {
 
 #[unsafe(no_mangle)]
 extern "C" fn mdtrt_world_destroy(world: Option<Box<World>>) {
+    forward!(mdtrt_world_destroy(world));
     guard::logged(None, || {
         if world.is_some_and(|world| world.is_chosen()) {
             World::set_current(None);

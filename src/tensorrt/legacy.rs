@@ -9,12 +9,14 @@ use mdtrt_plugins::operation;
 
 use super::{Library, some_libraries};
 use crate::factory::{Factory, Role};
+use crate::first_copy::forward;
 use crate::{guard, raw};
 
 /// # Safety
 /// `namespace` is null or NUL-terminated.
 #[unsafe(export_name = "initTrtLlmPlugins")]
-unsafe extern "C" fn init_plugins(_logger: *mut c_void, namespace: *const c_char) -> bool {
+unsafe extern "C" fn init_plugins(logger: *mut c_void, namespace: *const c_char) -> bool {
+    forward!(initTrtLlmPlugins(logger, namespace));
     let registered = guard::logged(None, || {
         // SAFETY: as the caller promises.
         match unsafe { raw::optional_text(namespace, "namespace") }? {

@@ -22,6 +22,7 @@ use mdtrt_plugins::{NAMESPACE, operations};
 
 use crate::bridge::{AnyCreator, new_creator};
 use crate::factory::{Factory, Role};
+use crate::first_copy::forward;
 use crate::{guard, raw};
 pub use library::Library;
 
@@ -126,6 +127,7 @@ impl Creators {
 /// `loadLibrary` calls this first. The finder lies within the calling TensorRT, which identifies it.
 #[unsafe(export_name = "setLoggerFinder")]
 extern "C" fn set_logger_finder(finder: *const c_void) {
+    forward!(setLoggerFinder(finder));
     guard::logged(None, || {
         let creators = Creators::of(Library::containing(finder));
         LOADING.set(Loading::Announced(creators));
@@ -137,6 +139,7 @@ extern "C" fn set_logger_finder(finder: *const c_void) {
 /// `loadLibrary` calls this second, and `deregisterLibrary` calls it alone.
 #[unsafe(export_name = "getCreators")]
 extern "C" fn get_creators(count: &mut i32) -> *const *mut AnyCreator {
+    forward!(getCreators(count));
     let creators = guard::logged(None, || {
         if let Loading::Announced(creators) = LOADING.replace(Loading::No) {
             if creators.withdraw() && creators.library.is_some_and(Library::has_known_load_order) {
