@@ -1,6 +1,7 @@
 //! What this machine offers, for `mdtrt doctor`.
 
 pub use crate::gpu::survey::{GpuInfo, Link, driver, gpus};
+pub use crate::gpu::{installed_cublas as cublas, search_beside};
 use crate::process::Installed;
 use crate::{Result, Settings, gpu};
 

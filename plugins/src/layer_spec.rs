@@ -27,7 +27,7 @@ pub struct LayerSpec {
 
 impl LayerSpec {
     /// From a user's fields, or from the one field that an engine saved.
-    pub(crate) fn new(op: &'static Operation, name: &str, given: &[RawField]) -> Result<Self> {
+    pub fn new(op: &'static Operation, name: &str, given: &[RawField]) -> Result<Self> {
         if name.len() > MAX_NAME_BYTES {
             let (name, count) = (quoted(name.as_bytes()), name.len());
             return Err(Error::invalid(format!(

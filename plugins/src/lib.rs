@@ -24,7 +24,7 @@ pub use field::{FieldSpec, Value};
 pub use layer_spec::LayerSpec;
 pub use operations::{Operation, operation, operations};
 pub use plugin::{Phase, Plugin};
-pub use raw::{CHAR, FLOAT32, INT32, RawField, field_width};
+pub use raw::{CHAR, FLOAT32, INT32, INT64, RawField, field_width};
 pub use scan::{Scan, scan};
 pub use schema::schema;
 pub use signature::MAX_TENSORS;

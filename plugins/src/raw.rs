@@ -13,7 +13,8 @@ pub const INT32: i32 = 5;
 /// `PluginFieldType::kCHAR`.
 pub const CHAR: i32 = 6;
 pub(crate) const BYTES: i32 = 8;
-const INT64: i32 = 10;
+/// `PluginFieldType::kINT64`.
+pub const INT64: i32 = 10;
 
 /// The bytes in one value of a `PluginFieldType`, or `None` if no field takes that type.
 pub fn field_width(type_code: i32) -> Option<usize> {

@@ -1,6 +1,7 @@
 //! Finding NVIDIA's libraries, and their functions.
 
 use std::path::{Path, PathBuf};
+use std::sync::OnceLock;
 use std::{env, fs};
 
 use crate::process::{mapped_files, site_packages_of};
@@ -26,13 +27,20 @@ macro_rules! functions {
 }
 pub(super) use functions;
 
+static PYTHON_PATHS: OnceLock<Vec<PathBuf>> = OnceLock::new();
+
+/// Looks for wheels beside these paths too, as a Python that had loaded them would. Call it once.
+pub fn search_beside(paths: Vec<PathBuf>) {
+    let _ = PYTHON_PATHS.set(paths);
+}
+
 /// The copies of `soname` that pip has installed beside a file of this process, or in its Python
 /// environment. `package` is their wheel's folder, such as `nccl`.
 pub(super) fn wheels(package: &str, soname: &str) -> Vec<PathBuf> {
     // NVIDIA's wheels keep a folder for each library, or one for each major version of CUDA.
     let files = [package, "cu13"].map(|folder| format!("nvidia/{folder}/lib/{soname}"));
     // Asking Python itself would need its lock, which a thread in `enqueue` does not hold.
-    let mapped = mapped_files();
+    let mapped = [PYTHON_PATHS.get().cloned().unwrap_or_default(), mapped_files()].concat();
     let program = env::current_exe().ok().and_then(|file| Some(file.parent()?.parent()?.into()));
     let active = ["VIRTUAL_ENV", "CONDA_PREFIX"].map(|name| env::var_os(name).map(PathBuf::from));
     let prefixes = [program].into_iter().chain(active).flatten();

@@ -20,6 +20,8 @@ use serde::{Deserialize, Serialize};
 
 use cuda::{CudaContext, Module, Uuid};
 pub(crate) use cuda::{fill, survey};
+pub use find::search_beside;
+pub use gemm::installed_cublas;
 pub(crate) use nccl::Nccl;
 
 use crate::health::Health;

@@ -10,6 +10,7 @@ use libloading::os::unix::{Library, RTLD_LAZY};
 
 use super::WORKSPACE_BYTES;
 use crate::gpu::find::{functions, wheels};
+use crate::process::{Installed, file_containing};
 use crate::{Call, DataType, Error, Operand, Result, Stream};
 
 const SONAMES: [&str; 2] = ["libcublasLt.so.13", "libcublasLt.so.12"];
@@ -45,6 +46,7 @@ pub(super) struct HeuristicResult {
 
 functions! {
     Functions:
+    cublasLtGetVersion() -> usize;
     cublasLtCreate(*mut Handle) -> c_int;
     cublasLtGetStatusString(c_int) -> *const c_char;
     cublasLtMatrixLayoutInit_internal(*mut Layout, usize, c_int, u64, u64, i64) -> c_int;
@@ -93,39 +95,56 @@ unsafe impl Send for Cublas {}
 // SAFETY: as above.
 unsafe impl Sync for Cublas {}
 
-impl Cublas {
-    /// The first that works of the process's copy, the system's and the wheels'.
-    pub fn find() -> Result<Self> {
-        let named = |flags| SONAMES.map(|name| (PathBuf::from(name), flags));
-        let installed = SONAMES.into_iter().flat_map(|name| wheels("cublas", name));
-        let files = named(libc::RTLD_NOLOAD).into_iter().chain(named(0));
-        let mut causes = Vec::new();
-        for (file, flags) in files.chain(installed.map(|file| (file, 0))) {
-            match Self::open(&file, flags) {
-                Ok(cublas) => return Ok(cublas),
-                Err(cause) if flags == 0 => causes.push(cause),
-                Err(_) => {}
-            }
-        }
-        Err(Error::environment(format!(
-            "no usable cuBLASLt was found ({}); install version 12 or 13 (`pip install \
-             nvidia-cublas`, or nvidia-cublas-cu12), or add its folder to LD_LIBRARY_PATH",
-            causes.join("; ")
-        )))
-    }
+/// The cuBLASLt that a GEMM would try first. It needs no GPU.
+pub fn installed_cublas() -> Result<Installed> {
+    first_usable(|functions, file| {
+        // SAFETY: it takes nothing, and returns a number: 130100 is 13.1.0.
+        let number = unsafe { (functions.cublasLtGetVersion)() };
+        let version = format!("{}.{}.{}", number / 10000, number / 100 % 100, number % 100);
+        let address = functions.cublasLtGetVersion as *const c_void;
+        Ok(Installed { version, file: file_containing(address).unwrap_or(file.into()) })
+    })
+}
 
-    fn open(file: &Path, flags: c_int) -> std::result::Result<Self, String> {
-        let text = |error: libloading::Error| error.to_string();
-        // SAFETY: cuBLASLt may be loaded at any time, and stays loaded. It writes one handle.
-        unsafe {
-            let library = Library::open(Some(file), RTLD_LAZY | flags).map_err(text)?;
-            let functions = Functions::of(&library).map_err(text)?;
-            library.into_raw();
-            let mut cublas = Self { functions, handle: null_mut() };
-            let code = (cublas.functions.cublasLtCreate)(&mut cublas.handle);
-            cublas.status(code).map_err(|error| format!("{}: {error}", file.display()))?;
-            Ok(cublas)
+/// The first that `start` accepts of the process's copy, the system's and the wheels'.
+fn first_usable<T>(start: impl Fn(Functions, &Path) -> Result<T>) -> Result<T> {
+    let named = |flags| SONAMES.map(|name| (PathBuf::from(name), flags));
+    let installed = SONAMES.into_iter().flat_map(|name| wheels("cublas", name));
+    let files = named(libc::RTLD_NOLOAD).into_iter().chain(named(0));
+    let mut causes = Vec::new();
+    for (file, flags) in files.chain(installed.map(|file| (file, 0))) {
+        let start = |it| start(it, &file).map_err(|error| format!("{}: {error}", file.display()));
+        match open(&file, flags).map_err(|error| error.to_string()).and_then(start) {
+            Ok(started) => return Ok(started),
+            Err(cause) if flags == 0 => causes.push(cause),
+            Err(_) => {}
         }
+    }
+    Err(Error::environment(format!(
+        "no usable cuBLASLt was found ({}); install version 12 or 13 (`pip install \
+         nvidia-cublas`, or nvidia-cublas-cu12), or add its folder to LD_LIBRARY_PATH",
+        causes.join("; ")
+    )))
+}
+
+fn open(file: &Path, flags: c_int) -> std::result::Result<Functions, libloading::Error> {
+    // SAFETY: cuBLASLt may be loaded at any time, and stays loaded.
+    unsafe {
+        let library = Library::open(Some(file), RTLD_LAZY | flags)?;
+        let functions = Functions::of(&library)?;
+        library.into_raw();
+        Ok(functions)
+    }
+}
+
+impl Cublas {
+    pub fn find() -> Result<Self> {
+        first_usable(|functions, _| {
+            let mut cublas = Self { functions, handle: null_mut() };
+            // SAFETY: it writes one handle.
+            let code = unsafe { (cublas.functions.cublasLtCreate)(&mut cublas.handle) };
+            cublas.status(code).map(|()| cublas)
+        })
     }
 
     fn status(&self, code: c_int) -> Result<()> {

@@ -5,6 +5,7 @@ mod cublas;
 use std::collections::HashMap;
 use std::sync::{Arc, Mutex};
 
+pub use cublas::installed_cublas;
 use cublas::{Algorithm, Cublas, Problem};
 
 use super::cuda::{CudaContext, Module, fill};
