@@ -8,7 +8,8 @@ use log::LevelFilter;
 use mdtrt_comm::DataType;
 use serde_json::json;
 
-use crate::measure::{self, Kind, Machine, Measurement, Ranks, Workload, options};
+use crate::installation::Python;
+use crate::measure::{self, Kind, Machine, Measurement, Ranks, Workload, options, room};
 use crate::print;
 
 /// Time a collective over a range of sizes, and check its results
@@ -23,10 +24,10 @@ pub struct Bench {
     /// The tensors' type
     #[arg(long, default_value = "bf16", value_parser = options::float(), ignore_case = true)]
     dtype: DataType,
-    /// The length of a norm's or a product's rows
+    /// The length of a norm's or a GEMM's rows
     #[arg(long, default_value = "8192", value_parser = options::hidden())]
     hidden: usize,
-    /// A product's K on each rank
+    /// A GEMM's K on each rank
     #[arg(long, default_value = "1024", value_parser = options::hidden())]
     depth: usize,
     /// The first size; each next one is twice as large
@@ -45,7 +46,8 @@ pub struct Bench {
 
 impl Bench {
     pub fn execute(self) -> Result<ExitCode> {
-        let settings = measure::prepare(LevelFilter::Warn)?;
+        let python = if self.host { None } else { Python::find(false) };
+        let settings = measure::prepare(LevelFilter::Warn, python.as_ref())?;
         let machine = match self.host {
             true => Machine::host(self.ranks.unwrap_or(2)),
             false => Machine::gpus(self.ranks).context("without --host, this needs a GPU")?,
@@ -54,6 +56,7 @@ impl Bench {
         let k = has_gemm.then_some(self.depth);
         let workload = Workload { collective, has_norm, dtype, hidden, k, ranks: machine.ranks() };
         let pieces = workload.doubling(self.min_bytes, self.max_bytes)?;
+        room::check(&machine, workload, &pieces)?;
         let mut ranks = Ranks::meet(&machine, workload, settings)?;
         let (op, hidden) = (workload.name(), workload.has_rows().then_some(hidden));
         if !self.json {

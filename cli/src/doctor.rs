@@ -2,10 +2,11 @@
 
 use std::collections::BTreeSet;
 use std::ffi::{CStr, c_char};
-use std::path::Path;
+use std::mem::ManuallyDrop;
+use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, bail, ensure};
 use clap::Args;
 use libloading::os::unix::Library;
 use log::LevelFilter;
@@ -13,10 +14,11 @@ use mdtrt_comm::diagnostics::{self, GpuInfo, Link};
 use mdtrt_comm::process::{Installed, mapped_files};
 use mdtrt_comm::{Collective, DataType, Settings, settings};
 
+use crate::installation::{self, Python};
 use crate::measure::{self, Machine, Ranks, Workload, options};
-use crate::{print, trtexec};
+use crate::print;
 
-/// Check the driver, TensorRT, NCCL and the links between GPUs, and verify an all-reduce
+/// Check the driver, TensorRT, NCCL, cuBLASLt and the links between GPUs, and verify an all-reduce
 #[derive(Args)]
 pub struct Doctor {
     /// How many ranks to try [default: one for each GPU, at least 2]
@@ -26,16 +28,16 @@ pub struct Doctor {
 
 impl Doctor {
     pub fn execute(self) -> Result<ExitCode> {
-        let settings = measure::prepare(LevelFilter::Info)?;
+        let python = Python::find(true);
+        let settings = measure::prepare(LevelFilter::Info, python.as_ref())?;
         let describe = |it: Installed| format!("{} ({})", it.version, it.file.display());
-        let library = load_library();
-        let has_library = library.is_ok();
-        finding("mdtrt", library.map(describe))?;
-        if has_library {
-            let copies = tensorrt().map(|all| all.into_iter().map(describe).collect::<Vec<_>>());
-            finding("TensorRT", copies.map(|copies| copies.join(", ")))?;
-        }
+        finding("mdtrt", load_library().map(describe))?;
+        finding("Python", describe_python(python.as_ref()))?;
+        let copies = tensorrt(python.map(|it| it.paths).unwrap_or_default());
+        let copies = copies.map(|all| Vec::from_iter(all.into_iter().map(describe)).join(", "));
+        finding("TensorRT", copies)?;
         finding("NCCL", diagnostics::nccl(&settings).map(describe).map_err(Into::into))?;
+        finding("cuBLASLt", diagnostics::cublas().map(describe).map_err(Into::into))?;
         let driver = diagnostics::driver().map(|it| format!("for CUDA {}", describe(it)));
         finding("driver", driver.map_err(Into::into))?;
 
@@ -60,9 +62,7 @@ fn finding(topic: &str, outcome: Result<String>) -> Result<()> {
 
 /// Loading it also loads the TensorRT that it would register with.
 fn load_library() -> Result<Installed> {
-    let file = trtexec::library().ok();
-    let file =
-        file.context("libmdtrt.so is neither beside this command nor in ../lib; run `make build`")?;
+    let file = installation::library()?;
     // SAFETY: this is mdtrt's own library, and its function returns a static string.
     let version = unsafe {
         let library = Library::new(&file).context("cannot load the library; run `make build`")?;
@@ -79,15 +79,26 @@ fn load_library() -> Result<Installed> {
     Ok(Installed { version, file })
 }
 
-/// Each TensorRT in the process.
-fn tensorrt() -> Result<Vec<Installed>> {
-    let mapped = mapped_files();
-    let mut files: BTreeSet<_> = mapped.iter().map(Path::new).collect();
+fn describe_python(python: Option<&Python>) -> Result<String> {
+    match python {
+        None => Ok("none with the package mdtrt was found".into()),
+        Some(Python { program, failure: None, .. }) => Ok(program.display().to_string()),
+        Some(Python { program, failure: Some(cause), .. }) => {
+            bail!("{}: {cause}", program.display())
+        }
+    }
+}
+
+/// Each TensorRT among what Python loaded, and then each other one that the library found here.
+fn tensorrt(mut files: Vec<PathBuf>) -> Result<Vec<Installed>> {
+    files.extend(mapped_files());
     let stems = ["libnvinfer.so", "libnvinfer_lean.so", "libtensorrt_rtx.so"];
     let chosen = settings::tensorrt_path().and_then(|file| file.canonicalize().ok());
-    files.retain(|&file| {
+    let mut seen = BTreeSet::new();
+    files.retain(|file| {
         let name = file.file_name().unwrap_or_default().to_string_lossy();
-        stems.iter().any(|stem| name.starts_with(stem)) || chosen.as_deref() == Some(file)
+        (stems.iter().any(|stem| name.starts_with(stem)) || chosen.as_ref() == Some(file))
+            && seen.insert(file.clone())
     });
     ensure!(
         !files.is_empty(),
@@ -96,13 +107,15 @@ fn tensorrt() -> Result<Vec<Installed>> {
         settings::TENSORRT
     );
     let describe = |file: &Path| {
-        // SAFETY: the file is loaded already, and this is the function's signature in TensorRT.
-        let number =
-            unsafe { Library::new(file)?.get::<extern "C" fn() -> i32>(b"getInferLibVersion")?() };
+        // SAFETY: TensorRT may be loaded at any time, and this is the function's signature there.
+        let number = unsafe {
+            let library = ManuallyDrop::new(Library::new(file)?);
+            library.get::<extern "C" fn() -> i32>(b"getInferLibVersion")?()
+        };
         let version = format!("{}.{}.{}", number / 10000, number / 100 % 100, number % 100);
         Ok(Installed { version, file: file.into() })
     };
-    files.into_iter().map(describe).collect()
+    files.iter().map(|file| describe(file)).collect()
 }
 
 fn print_gpus(gpus: &[GpuInfo]) -> Result<()> {

@@ -1,11 +1,15 @@
 //! The `mdtrt` command.
 
+mod allocator;
 mod bench;
 mod doctor;
 mod gpus;
 mod inspect;
+mod installation;
 mod job;
 mod measure;
+mod onnx;
+mod placeholders;
 mod run;
 mod trtexec;
 mod tune;

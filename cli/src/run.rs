@@ -1,16 +1,16 @@
 //! `mdtrt run`: decides each rank's command line and environment.
 
 use std::env;
-use std::ffi::{OsStr, OsString};
+use std::ffi::OsString;
 use std::io::ErrorKind;
 use std::net::{Ipv4Addr, TcpListener};
-use std::os::unix::ffi::OsStrExt;
 use std::process::{Command, ExitCode};
 
 use anyhow::{Context, Result, ensure};
 use clap::{Args, value_parser};
 use mdtrt_comm::{Directory, Group, settings};
 
+use crate::placeholders::Place;
 use crate::{gpus, job, report};
 
 const MAX_RANKS: i64 = Group::MAX_RANKS as i64;
@@ -23,7 +23,7 @@ pub struct Run {
     /// List each rank's GPU first in CUDA_VISIBLE_DEVICES, for programs that never choose one
     #[arg(long)]
     own_gpu: bool,
-    /// The command. {rank} and {local_rank} in it are replaced
+    /// The command. {rank} and {local_rank} in it are replaced; {{rank}} gives {rank}, and ${rank} stays
     #[arg(value_name = "CMD", required = true, trailing_var_arg = true)]
     command: Vec<OsString>,
 }
@@ -36,12 +36,14 @@ impl Run {
             "--own-gpu found no GPU; check `nvidia-smi -L`, or list them in {}",
             gpus::VISIBLE_DEVICES
         );
-        self.launch.start(&self.command, |command, local_rank| {
+        let adjust = |command: &mut Command, place: Place| {
             if self.own_gpu {
-                let (before, after) = gpus.split_at(local_rank % gpus.len());
+                let (before, after) = gpus.split_at(place.local_rank as usize % gpus.len());
                 command.env(gpus::VISIBLE_DEVICES, [after, before].concat().join(","));
             }
-        })
+        };
+        // A program may recover from a failed collective, so its own status is all that counts.
+        self.launch.start(&self.command, adjust, |_| Ok(()))
     }
 }
 
@@ -50,7 +52,7 @@ impl Run {
 pub struct Launch {
     /// How many ranks to start on this machine
     #[arg(short = 'n', value_name = "N", value_parser = value_parser!(u32).range(1..=MAX_RANKS))]
-    pub local_size: u32,
+    local_size: u32,
     /// Pass the ranks' output through at once, with no labels
     #[arg(long)]
     raw: bool,
@@ -68,28 +70,36 @@ pub struct Launch {
 
 impl Launch {
     /// Runs `words` as each local rank, whose command `adjust` may change, until the job ends.
+    /// `conclude` is as for [`job::run`].
     pub fn start(
         &self,
         words: &[OsString],
-        adjust: impl Fn(&mut Command, usize),
+        adjust: impl Fn(&mut Command, Place),
+        conclude: impl FnOnce(&[u32]) -> Result<()>,
     ) -> Result<ExitCode> {
-        let node = self.checked_node()?;
+        let places = self.places()?;
         let meeting = match &self.rendezvous {
             Some(address) => Meeting::at(address)?,
             None => Meeting::private().context("cannot choose where the ranks meet")?,
         };
-        let ranks = (0..self.local_size).map(|local_rank| {
-            let rank = node * self.local_size + local_rank;
-            let mut words = words.iter().map(|word| fill_in(word, rank, local_rank));
+        let ranks = places.iter().map(|&place| {
+            let mut words = words.iter().map(|word| place.fill_in(word));
             let mut command = Command::new(words.next().unwrap_or_default());
             command.args(words);
-            self.set_environment(&mut command, &meeting, rank);
-            adjust(&mut command, local_rank as usize);
-            (rank, command)
+            self.set_environment(&mut command, &meeting, place.rank);
+            adjust(&mut command, place);
+            (place.rank, command)
         });
-        job::run(ranks.collect(), self.raw, || {
-            if node == 0 && self.rendezvous.is_some() { meeting.host() } else { Ok(None) }
-        })
+        let hosts = places[0].rank == 0 && self.rendezvous.is_some();
+        let prepare = || if hosts { meeting.host() } else { Ok(None) };
+        job::run(ranks.collect(), self.raw, prepare, conclude)
+    }
+
+    /// This machine's ranks. There is at least one.
+    pub fn places(&self) -> Result<Vec<Place>> {
+        let first = self.checked_node()? * self.local_size;
+        let place = |local_rank| Place { rank: first + local_rank, local_rank };
+        Ok((0..self.local_size).map(place).collect())
     }
 
     fn world_size(&self) -> u32 {
@@ -204,18 +214,4 @@ impl Address {
 
 fn random_hex() -> Result<String> {
     Ok(format!("{:032x}", u128::from_le_bytes(mdtrt_comm::random()?)))
-}
-
-/// Replaces `{rank}` and `{local_rank}`. Works on bytes, since a path need not be UTF-8.
-fn fill_in(word: &OsStr, rank: u32, local_rank: u32) -> OsString {
-    let mut filled = OsString::new();
-    for piece in word.as_bytes().split_inclusive(|&byte| byte == b'}') {
-        let (text, number) = [("{rank}", rank), ("{local_rank}", local_rank)]
-            .into_iter()
-            .find_map(|(name, n)| Some((piece.strip_suffix(name.as_bytes())?, n.to_string())))
-            .unwrap_or((piece, String::new()));
-        filled.push(OsStr::from_bytes(text));
-        filled.push(number);
-    }
-    filled
 }

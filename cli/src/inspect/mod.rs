@@ -1,7 +1,11 @@
-//! `mdtrt inspect`: lists the collectives in engine files.
+//! `mdtrt inspect`: lists the collectives in engines and ONNX files.
 
+mod builds;
 mod fit;
+mod folder;
+mod record;
 
+use std::collections::HashSet;
 use std::fs::File;
 use std::path::{Path, PathBuf};
 use std::process::ExitCode;
@@ -11,19 +15,21 @@ use clap::Args;
 use mdtrt_plugins::{LayerSpec, Value, scan};
 use serde_json::json;
 
+use crate::onnx::Model;
 use crate::{print, report};
 
-/// List the collectives in engine files, and check that several fit together
+/// List the collectives in engines or ONNX files, and check that several fit together
 #[derive(Args)]
 pub struct Inspect {
     /// Print one JSON object
     #[arg(long)]
     json: bool,
-    /// One engine, or the engines of all ranks. Those that save no rank go in order of rank
-    #[arg(value_name = "ENGINE", required = true)]
+    /// One file, the files of all ranks, or their folder. Those that save no rank go in order of rank
+    #[arg(value_name = "PATH", required = true)]
     paths: Vec<PathBuf>,
 }
 
+/// An engine, or the ONNX model of one.
 struct Engine {
     path: String,
     layers: Vec<LayerSpec>,
@@ -31,49 +37,90 @@ struct Engine {
 
 impl Inspect {
     pub fn execute(self) -> Result<ExitCode> {
-        let mut problems = Vec::new();
-        let engines: Vec<_> =
-            self.paths.iter().filter_map(|path| read(path, &mut problems)).collect();
+        let (mut files, mut problems, mut changes) = (Vec::new(), Vec::new(), Vec::new());
+        for path in &self.paths {
+            match path.is_dir().then(|| folder::ranks_files(path)) {
+                None => files.push(path.clone()),
+                Some(Ok(found)) => {
+                    changes.extend(record::problems(path, folder::is_engine(&found[0])));
+                    files.extend(found);
+                }
+                Some(Err(error)) => problems.push(format!("{error:#}")),
+            }
+        }
+        let engines: Vec<_> = files.iter().filter_map(|file| read(file, &mut problems)).collect();
         // What could not be read would only be reported again, as missing.
         if problems.is_empty() {
-            problems = fit::problems(&engines);
+            problems = self.misfits(&engines);
         }
+        problems.extend(changes);
         let text =
             if self.json { as_json(&engines, &problems) } else { as_text(&engines, &problems) };
-        print(text)?;
+        if !text.is_empty() {
+            print(text)?;
+        }
         problems.iter().for_each(report);
         Ok(if problems.is_empty() { ExitCode::SUCCESS } else { ExitCode::FAILURE })
+    }
+
+    /// The problems of the first kind that there is, since later kinds follow from them.
+    fn misfits(&self, engines: &[Engine]) -> Vec<String> {
+        let mut problems = Vec::from_iter(builds::problem(engines));
+        if problems.is_empty() && matches!(&self.paths[..], [only] if only.is_dir()) {
+            problems = folder::problems(engines);
+        }
+        if problems.is_empty() { fit::problems(engines) } else { problems }
     }
 }
 
 fn read(file: &Path, problems: &mut Vec<String>) -> Option<Engine> {
     let path = file.display().to_string();
-    match File::open(file).and_then(scan) {
-        Ok(found) => {
-            problems.extend(found.faults.iter().map(|fault| format!("{path}: {fault}")));
-            Some(Engine { path, layers: found.layers })
+    match layers_and_faults(file) {
+        Ok((layers, faults)) => {
+            problems.extend(faults.iter().map(|fault| format!("{path}: {fault:#}")));
+            Some(Engine { path, layers })
         }
         Err(error) => {
-            problems.push(format!("cannot read {path}: {error}; name an engine file"));
+            problems.push(format!("cannot read {path}: {error:#}; name an engine or an ONNX file"));
             None
         }
     }
+}
+
+fn layers_and_faults(file: &Path) -> Result<(Vec<LayerSpec>, Vec<anyhow::Error>)> {
+    let model = match Model::read(file) {
+        Ok(model) => model,
+        Err(error) if folder::has_extension(file, folder::ONNX) => return Err(error),
+        Err(_) => {
+            let found = scan(File::open(file)?)?;
+            return Ok((found.layers, found.faults.into_iter().map(Into::into).collect()));
+        }
+    };
+    let (mut layers, mut faults, mut seen) = (Vec::new(), Vec::new(), HashSet::new());
+    for node in model.nodes {
+        match node.layer {
+            // As for an engine, which cannot show how often a function was called.
+            Ok(layer) => layers.extend(seen.insert(layer.state().to_vec()).then_some(layer)),
+            Err(fault) => faults.push(fault),
+        }
+    }
+    Ok((layers, faults))
 }
 
 fn as_text(engines: &[Engine], problems: &[String]) -> String {
     let mut lines = Vec::new();
     for Engine { path, layers } in engines {
         lines.push(match layers.len() {
-            0 => {
-                format!("{path}: no mdtrt collectives; is it an engine built with mdtrt's plugins?")
-            }
+            0 => format!("{path}: no mdtrt collectives; was it made with mdtrt's plugins?"),
             1 => format!("{path}: 1 collective"),
             count => format!("{path}: {count} collectives"),
         });
         lines.extend(layers.iter().map(|it| format!("  {:?}: {}", it.name(), it.summary())));
     }
     if engines.len() > 1 && problems.is_empty() {
-        lines.push(format!("The {} engines fit together.", engines.len()));
+        let is_onnx = |it: &Engine| folder::has_extension(it.path.as_ref(), folder::ONNX);
+        let kind = if engines.iter().any(is_onnx) { "models" } else { "engines" };
+        lines.push(format!("The {} {kind} fit together.", engines.len()));
     }
     lines.join("\n")
 }

@@ -20,10 +20,12 @@ use nix::unistd::{ForkResult, Pid, fork, getpid, setsid};
 /// Runs each rank's command to the end. The caller must have started no thread.
 ///
 /// What `prepare` returns is made before the first rank starts, and lives until the last has ended.
+/// However the job ends, `conclude` then gets the ranks that exited with 0, and may fail the job.
 pub fn run<T>(
     ranks: Vec<(u32, Command)>,
     raw_output: bool,
     prepare: impl FnOnce() -> Result<T>,
+    conclude: impl FnOnce(&[u32]) -> Result<()>,
 ) -> Result<ExitCode> {
     let signals = block_signals()?;
     let (parent, inherited) = (getpid(), process_tree::children());
@@ -37,7 +39,7 @@ pub fn run<T>(
             // This only wakes the supervisor, which then sees that its parent has changed.
             prctl::set_pdeathsig(Signal::SIGCHLD)?;
             let _prepared = prepare()?;
-            Ok(supervisor::supervise(ranks, raw_output, signals, parent))
+            supervisor::supervise(ranks, raw_output, signals, parent, conclude)
         }
     }
 }

@@ -8,6 +8,7 @@ use std::sync::mpsc::{self, Receiver, Sender};
 use std::thread;
 use std::time::{Duration, Instant};
 
+use anyhow::{Context, Result};
 use nix::errno::Errno;
 use nix::libc;
 use nix::sys::prctl;
@@ -43,6 +44,7 @@ struct Failure {
 
 struct Job {
     running: HashMap<Pid, u32>,
+    succeeded: Vec<u32>,
     open_outputs: usize,
     stage: Stage,
     failure: Option<Failure>,
@@ -56,27 +58,34 @@ pub fn supervise(
     raw_output: bool,
     signals: SigSet,
     parent: Pid,
-) -> ExitCode {
+    conclude: impl FnOnce(&[u32]) -> Result<()>,
+) -> Result<ExitCode> {
     let (sender, events) = mpsc::channel();
-    let (running, stage) = (HashMap::new(), Stage::Running);
-    let mut job = Job { running, open_outputs: 0, stage, failure: None, events, parent };
+    let to_job = sender.clone();
+    let listen = move || {
+        while signals.wait().is_ok_and(|signal| to_job.send(Event::Signal(signal)).is_ok()) {}
+    };
+    // Before the ranks, which may use up the threads that the system allows.
+    thread::Builder::new().spawn(listen).context("cannot start the job's supervisor")?;
+    let (running, succeeded, stage) = (HashMap::new(), Vec::new(), Stage::Running);
+    let mut job = Job { running, succeeded, open_outputs: 0, stage, failure: None, events, parent };
     for (rank, mut command) in ranks {
         if let Err(error) = job.start(rank, &mut command, raw_output, &sender) {
             job.fail(Failure::to_start(rank, &command, &error));
             break;
         }
     }
-    thread::spawn(move || {
-        while signals.wait().is_ok_and(|signal| sender.send(Event::Signal(signal)).is_ok()) {}
-    });
     job.wait();
     process_tree::kill_all(&[]);
     job.drain_output();
+    if let Err(error) = conclude(&job.succeeded) {
+        job.fail(Failure { message: format!("{error:#}"), status: 1 });
+    }
     // Last, where the ranks' own output cannot bury it.
-    job.failure.map_or(ExitCode::SUCCESS, |failure| {
+    Ok(job.failure.map_or(ExitCode::SUCCESS, |failure| {
         report(failure.message);
         ExitCode::from(failure.status)
-    })
+    }))
 }
 
 impl Job {
@@ -160,8 +169,10 @@ impl Job {
             let Some(rank) = self.running.remove(&Pid::from_raw(pid)) else { continue };
             match Failure::of_rank(rank, ExitStatus::from_raw(status)) {
                 Some(failure) => self.fail(failure),
-                None if self.running.is_empty() => self.finish(),
-                None => {}
+                None => self.succeeded.push(rank),
+            }
+            if self.running.is_empty() {
+                self.finish();
             }
         }
     }

@@ -45,6 +45,13 @@ impl Device {
         }
     }
 
+    /// What a GPU has free.
+    pub fn free_bytes(&self) -> Result<Option<u64>> {
+        let Self::Gpu(stream) = self else { return Ok(None) };
+        stream.context().bind_to_thread()?;
+        Ok(Some(result::mem_get_info()?.0 as u64))
+    }
+
     pub fn upload(&self, data: Vec<u8>) -> Result<Memory> {
         let Self::Gpu(stream) = self else { return Ok(Memory::Host(data)) };
         stream.context().bind_to_thread()?;

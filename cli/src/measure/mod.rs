@@ -5,6 +5,7 @@
 
 mod device;
 pub mod options;
+pub mod room;
 mod workload;
 
 use std::time::Duration;
@@ -17,16 +18,20 @@ use mdtrt_comm::{diagnostics, settings};
 use mdtrt_plugins::{Plugin, Tensor, TensorDesc};
 pub use workload::{Kind, MOST_RANKS, Workload};
 
+use crate::installation::Python;
+
 /// No rank here is ever busy elsewhere, so a long wait is a fault.
 const LONGEST_TIMEOUT: Duration = Duration::from_secs(60);
 
 /// Call this first, before any thread starts. Messages up to `level` go to standard error.
-pub fn prepare(level: LevelFilter) -> Result<Settings> {
+/// NCCL and cuBLASLt are then found as `python` would find them.
+pub fn prepare(level: LevelFilter, python: Option<&Python>) -> Result<Settings> {
     const QUEUES: &str = "CUDA_DEVICE_MAX_CONNECTIONS";
     if std::env::var_os(QUEUES).is_none() {
         // SAFETY: there is no other thread yet. Ranks that shared a queue could block each other.
         unsafe { std::env::set_var(QUEUES, "32") };
     }
+    diagnostics::search_beside(python.map(|it| it.paths.clone()).unwrap_or_default());
     let _ = log::set_logger(&Logger);
     log::set_max_level(settings::log_level()?.unwrap_or(level));
     let settings = Settings::from_env()?;

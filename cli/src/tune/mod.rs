@@ -11,7 +11,8 @@ use log::LevelFilter;
 use mdtrt_comm::diagnostics::{self, Link};
 use mdtrt_comm::{Collective, DataType, Settings, TransportChoice, settings};
 
-use crate::measure::{self, Machine, Ranks, Workload, options};
+use crate::installation::Python;
+use crate::measure::{self, Machine, Ranks, Workload, options, room};
 use crate::print;
 
 /// The values of `MDTRT_PCIE_WARPS` to try.
@@ -33,7 +34,7 @@ pub struct Tune {
 
 impl Tune {
     pub fn execute(self) -> Result<ExitCode> {
-        let base = measure::prepare(LevelFilter::Off)?;
+        let base = measure::prepare(LevelFilter::Off, Python::find(false).as_ref())?;
         let machine =
             Machine::gpus(self.ranks).context("there is nothing to tune without a GPU")?;
         let (collective, dtype) = (Collective::SUM, DataType::Bf16);
@@ -46,6 +47,7 @@ impl Tune {
             ranks: machine.ranks(),
         };
         let pieces = workload.doubling(workload.size(self.hidden), self.max_bytes)?;
+        room::check(&machine, workload, &pieces)?;
         let timer = Timer { machine: &machine, workload, pieces: &pieces, base };
 
         let gpus = diagnostics::gpus()?;

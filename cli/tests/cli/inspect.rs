@@ -6,7 +6,7 @@ use serde_json::{Value, json};
 use crate::support::{Folder, Outcome};
 
 /// The state of an `AllGather`, from its name and integer fields: `"a world_size=2 group=1,0"`.
-fn state(text: &str) -> Vec<u8> {
+pub fn state(text: &str) -> Vec<u8> {
     let mut words = text.split_whitespace();
     let layer = words.next().unwrap();
     let bytes = |list: &str| list.split(',').map(|n| n.parse().unwrap()).collect::<Vec<u8>>();
@@ -57,7 +57,7 @@ fn json_has_every_field_and_every_problem() {
     (damaged[30], newer[8]) = (0xff, 2);
     fs::write(folder.path("e"), [damaged, newer, good].concat()).unwrap();
 
-    let outcome = Outcome::of(&mut folder.mdtrt("inspect --json e absent bin"));
+    let outcome = Outcome::of(&mut folder.mdtrt("inspect --json e absent e/x"));
     let listing: Value = serde_json::from_str(&outcome.stdout).unwrap();
     let collective = json!({
         "layer": "say \"é\"", "operation": "AllReduceRmsNorm", "world_size": 2, "group": [0, 1],
@@ -69,7 +69,7 @@ fn json_has_every_field_and_every_problem() {
         "e: at byte 0: the saved state is damaged",
         "format version 2, newer",
         "cannot read absent: No such file",
-        "cannot read bin: Is a directory",
+        "cannot read e/x: Not a directory",
     ];
     assert_eq!(listing["problems"].as_array().unwrap().len(), expected.len());
     for (index, expected) in expected.into_iter().enumerate() {
@@ -120,4 +120,20 @@ fn each_misfit_is_named_once() {
         assert_eq!(outcome.stderr.lines().count(), 1, "{outcome:?}");
     }
     inspect("", &[":", ":"]).assert_failed(1, "none of the files has an mdtrt collective");
+}
+
+#[test]
+fn files_of_two_builds_get_one_line() {
+    let file = |rank, model| format!("world_size=3 rank={rank} model={model}: a; b; c");
+    let outcome = inspect("", &[&file(0, 5), &file(1, 7), &file(2, 5)]);
+    let expected = "mdtrt: the files are from different builds: model=5 in e0 and e2, but model=7 \
+                    in e1; use the files of one build\n";
+    assert_eq!((outcome.status, &outcome.stderr[..]), (Some(1), expected));
+
+    // Each group may have a number of its own, and a layer that is missing is named as such.
+    let (both, own) = ("a model=1; b model=2", "c model=3 group=0");
+    let first = format!("world_size=2 rank=0: {both}; {own}");
+    assert_eq!(inspect("", &[&first, &format!("world_size=2 rank=1: {both}")]).status, Some(0));
+    inspect("", &[&first, "world_size=2 rank=1: a model=1"])
+        .assert_failed(1, "lacks AllGather \"b\"");
 }

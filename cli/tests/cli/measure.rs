@@ -1,9 +1,16 @@
 //! `doctor`, `bench` and `tune`. Only the last test can see a GPU.
 
+use std::fs;
+use std::io::{BufRead, BufReader};
+use std::os::unix::process::ExitStatusExt;
+use std::process::Stdio;
+
 use mdtrt_plugins::operations;
+use nix::sys::signal::{Signal, kill};
+use nix::unistd::Pid;
 use serde_json::Value;
 
-use crate::support::{Folder, Outcome};
+use crate::support::{Folder, Outcome, PROGRAM};
 
 fn without_gpu(words: &str, variables: &[(&str, &str)]) -> Outcome {
     let folder = Folder::new();
@@ -74,6 +81,46 @@ fn refusals_name_the_remedy() {
 }
 
 #[test]
+fn bench_refuses_at_once_what_memory_cannot_hold() {
+    // Each needs 2 TiB or more.
+    let huge = "--hidden 16777216 --depth 16777216";
+    for (words, expected) in [
+        (
+            "--op GemmAllReduce --hidden 8 --depth 64 -b 16K -e 16G",
+            "free; the largest size that fits is ",
+        ),
+        (&format!("--op GemmAllReduce {huge} -b 1 -e 1"), "free; no size fits"),
+        ("--op GemmAllReduce --hidden 1 --depth 16777216 -b 16G -e 16G", "free; no size fits"),
+    ] {
+        let outcome = without_gpu(&format!("bench --host -n 31 {words}"), &[]);
+        outcome.assert_failed(1, expected);
+        assert_eq!(outcome.stdout, "");
+    }
+}
+
+#[test]
+fn memory_that_the_system_refuses_is_a_message() {
+    let folder = Folder::new();
+    let mut command = folder.command("sh", "-c");
+    command.args([r#"ulimit -d 100000; exec "$0" bench --host -n 1 -b 128M -e 128M"#, PROGRAM]);
+    Outcome::of(&mut command).assert_failed(1, "mdtrt: out of memory");
+}
+
+#[test]
+fn a_signal_ends_a_measurement_and_leaves_no_file() {
+    for signal in [Signal::SIGTERM, Signal::SIGHUP] {
+        let folder = Folder::new();
+        let mut command = folder.mdtrt("bench --host -e 64M");
+        let mut bench =
+            command.env("TMPDIR", folder.path("")).stdout(Stdio::piped()).spawn().unwrap();
+        BufReader::new(bench.stdout.as_mut().unwrap()).lines().next();
+        kill(Pid::from_raw(bench.id() as i32), signal).unwrap();
+        assert_eq!(bench.wait().unwrap().signal(), Some(signal as i32));
+        assert_eq!(fs::read_dir(folder.path("")).unwrap().count(), 1);
+    }
+}
+
+#[test]
 fn doctor_without_a_gpu_gives_remedies_and_verifies_on_the_host() {
     let outcome = without_gpu("doctor -n 3", &[("MDTRT_NCCL", "/no/libnccl.so.2")]);
     for (start, middle) in [
@@ -91,7 +138,7 @@ fn doctor_without_a_gpu_gives_remedies_and_verifies_on_the_host() {
 #[ignore = "needs a GPU"]
 fn the_commands_work_on_a_gpu() {
     let run = |words: &str, transport: &str| {
-        let mut command = std::process::Command::new(crate::support::PROGRAM);
+        let mut command = std::process::Command::new(PROGRAM);
         Outcome::of(command.args(words.split(' ')).env("MDTRT_TRANSPORT", transport))
     };
     let assert_has = |outcome: &Outcome, start: &str| {
@@ -104,6 +151,8 @@ fn the_commands_work_on_a_gpu() {
         assert_eq!(column(&report, "wrong"), [0.0; 7], "{report}");
         assert!(transport == "auto" || report["transport"] == transport, "{report}");
     }
+    let beyond = "--op GemmAllReduce --hidden 8 --depth 4096 -e 16G";
+    run(&format!("bench {beyond}"), "auto").assert_failed(1, "MiB of memory on GPU 0");
     let tune = run("tune -e 1M", "auto");
     assert_has(&tune, "export MDTRT_TRANSPORT=");
     assert!(!tune.stdout.contains("shm was not measured"), "{tune:?}");

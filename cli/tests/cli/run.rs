@@ -22,6 +22,23 @@ fn ranks_get_their_numbers_and_labels() {
 }
 
 #[test]
+fn a_placeholder_can_be_escaped_and_a_shells_variable_stays() {
+    let cases = [
+        ("{{rank}}={rank},{{local_rank}}={local_rank}", "{rank}=3,{local_rank}=0"),
+        ("${rank}${local_rank}{rank}", "${rank}${local_rank}3"),
+        ("${GPU_{rank}}/$${rank}", "${GPU_3}/$$3"),
+        (r#"{"a":{"b":{rank}}}{{x}}{rank"#, r#"{"a":{"b":3}}{{x}}{rank"#),
+    ];
+    let folder = Folder::new();
+    let options = "-n 1 --raw --nnodes 4 --node-rank 3 --rendezvous localhost:7000";
+    let mut command = folder.mdtrt(&format!("run {options} echo"));
+    let outcome = Outcome::of(command.args(cases.map(|it| it.0)).env("MDTRT_SECRET", "word"));
+    assert_eq!(outcome.lines(), [cases.map(|it| it.1).join(" ")]);
+    let outcome = Outcome::of(&mut folder.run("-n 1", "for rank in a; do echo ${rank}; done"));
+    assert_eq!(outcome.lines(), ["[rank 0] a"]);
+}
+
+#[test]
 fn a_later_machine_continues_the_numbering() {
     let options = "-n 1 --raw --nnodes 3 --node-rank 2 --rendezvous localhost:7000";
     let script = format!("{RANKS} $MASTER_PORT $MDTRT_RENDEZVOUS $MDTRT_SECRET");
