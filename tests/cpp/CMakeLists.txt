@@ -22,21 +22,23 @@ include(ProvideGTest)
 add_compile_options(-Wall -Wextra -Werror -Wno-missing-field-initializers
                     -Wno-deprecated-declarations)
 
-add_library(old_registry OBJECT find_creator.cpp)
-target_compile_definitions(old_registry PRIVATE FIND_CREATOR=find_old_creator)
-target_include_directories(old_registry SYSTEM PRIVATE "${TensorRT_HEADER_SETS}"
-                           "${TensorRT_HEADER_SETS}/TRT-RTX-1.4")
-add_library(new_registry OBJECT find_creator.cpp)
-target_compile_definitions(new_registry PRIVATE FIND_CREATOR=find_new_creator)
-target_include_directories(new_registry SYSTEM PRIVATE "${TensorRT_HEADER_SETS}"
-                           "${TensorRT_HEADER_SETS}/TRT-Enterprise-11.4")
+function(add_layout age headers)
+  add_library(${age}_layout OBJECT layouts.cpp)
+  target_compile_definitions(${age}_layout PRIVATE FIND_CREATOR=find_${age}_creator
+                             V2_PLUGIN=${age}_v2_plugin)
+  target_include_directories(${age}_layout SYSTEM PRIVATE "${TensorRT_HEADER_SETS}"
+                             "${TensorRT_HEADER_SETS}/${headers}")
+endfunction()
+add_layout(old TRT-RTX-1.4)
+add_layout(new TRT-Enterprise-11.4)
 
-add_executable(mdtrt_tests main.cpp cases.cpp device.cpp onnx.cpp rank.cpp tensorrt.cpp
-               header_as_c.c build_test.cpp capi_test.cpp run_test.cpp)
+add_executable(mdtrt_tests main.cpp cases.cpp device.cpp engine.cpp onnx.cpp rank.cpp summer.cpp
+               tensorrt.cpp header_as_c.c build_test.cpp capi_test.cpp contexts_test.cpp
+               failures_test.cpp run_test.cpp)
 set_source_files_properties(header_as_c.c PROPERTIES COMPILE_OPTIONS -pedantic)
 target_include_directories(mdtrt_tests PRIVATE "${checkout}/shim/include")
 target_include_directories(mdtrt_tests SYSTEM PRIVATE ${TensorRT_INCLUDE_DIRS})
-target_link_libraries(mdtrt_tests old_registry new_registry GTest::gtest Threads::Threads
+target_link_libraries(mdtrt_tests old_layout new_layout GTest::gtest Threads::Threads
                       "${MDTRT_LIBRARY}" ${CMAKE_DL_LIBS})
 # Relative, so that the checkout can be copied elsewhere.
 get_filename_component(library_folder "${MDTRT_LIBRARY}" DIRECTORY)
@@ -56,5 +58,5 @@ add_step(run -Build.* "${TensorRT_LIBRARY}" FIXTURES_REQUIRED)
 file(GLOB runtimes "${checkout}/build/lean*/tensorrt_lean_libs/libnvinfer_lean.so.*")
 foreach(runtime ${runtimes})
   string(REGEX MATCH "lean[0-9]+\\.[0-9]+" name "${runtime}")
-  add_step(run_${name} Host.* "${runtime}" FIXTURES_REQUIRED)
+  add_step(run_${name} Host.*:Contexts.*:Failures.* "${runtime}" FIXTURES_REQUIRED)
 endforeach()

@@ -1,6 +1,10 @@
 // The C API's handling of its arguments.
 #include <gtest/gtest.h>
 
+#include <algorithm>
+#include <cmath>
+#include <regex>
+
 #include "rank.h"
 
 extern "C" mdtrt_status make_host_world_in_c(mdtrt_world** world);
@@ -10,6 +14,21 @@ namespace {
 #define EXPECT_INVALID(call, cause)     \
   EXPECT_EQ(call, MDTRT_ERROR_INVALID); \
   EXPECT_PRED2(contains, mdtrt_last_error(), cause)
+
+using Object = std::map<std::string, std::string>;
+
+// The objects in `json` that hold no other, in order. Values stay as they are written.
+std::vector<Object> objects(const std::string& json) {
+  const std::regex object(R"(\{[^{}]*\})"), member(R"re("(\w+)":(\[[^\]]*\]|[^,}]*))re");
+  std::vector<Object> all;
+  for (std::sregex_iterator it(json.begin(), json.end(), object), end; it != end; ++it) {
+    Object& members = all.emplace_back();
+    for (std::sregex_iterator at((*it)[0].first, (*it)[0].second, member); at != end; ++at) {
+      members[(*at)[1]] = (*at)[2];
+    }
+  }
+  return all;
+}
 
 class CApi : public testing::Test {
  protected:
@@ -64,8 +83,8 @@ TEST_F(CApi, EachCallIsHeldToItsOwnTensors) {
   EXPECT_INVALID(after_a_good_call({{in, MDTRT_TYPE_FP32, 0, {2}}}, y), "make it fp32 []");
   EXPECT_INVALID(after_a_good_call({x}, {out, MDTRT_TYPE_FP32, 2, {2, 0}}), "y is fp32 [2, 0]");
   EXPECT_INVALID(after_a_good_call({x}, {out, MDTRT_TYPE_FP32, -1, {2}}), "-1 dimensions");
-  EXPECT_INVALID(after_a_good_call({x}, {nullptr, MDTRT_TYPE_FP32, 1, {2}}), "`data` is null");
-  EXPECT_INVALID(after_a_good_call({x}, x), "the output overlaps the input");
+  EXPECT_INVALID(after_a_good_call({x}, {nullptr, MDTRT_TYPE_FP32, 1, {2}}), "y is a null pointer");
+  EXPECT_INVALID(after_a_good_call({x}, x), "y overlaps x");
   EXPECT_EQ(after_a_good_call({{in + 1, MDTRT_TYPE_FP32, 1, {1}}}, {out, MDTRT_TYPE_FP32, 1, {1}}),
             MDTRT_OK);
   EXPECT_EQ(std::vector(out, out + 2), (std::vector<float>{-2, 0}));
@@ -85,6 +104,75 @@ TEST_F(CApi, AChangeInTheLastInputOrOutputIsSeen) {
   EXPECT_INVALID(mdtrt_plugin_enqueue(plugin, inputs, 3, outputs, 2, nullptr), "new residual is");
 }
 
+TEST_F(CApi, TheSchemaHasEveryCreatorsFields) {
+  const std::string schema = mdtrt_schema();
+  const std::vector<Object> all = objects(schema);
+  std::vector<std::string> listed, registered;
+  for (const Object& object : all) {
+    if (object.contains("required")) listed.push_back(object.at("name"));
+  }
+  const std::regex operation(R"re("name":"([A-Z]\w+)")re");
+  for (std::sregex_iterator it(schema.begin(), schema.end(), operation), end; it != end; ++it) {
+    const nvinfer1::PluginFieldCollection& known = *creator((*it)[1]).getFieldNames();
+    for (int i = 0; i < known.nbFields; ++i) {
+      registered.push_back('"' + std::string(known.fields[i].name) + '"');
+    }
+  }
+  EXPECT_EQ(listed, registered);
+  const Object expected[] = {
+      {{"name", R"("epsilon")"}, {"type", R"("float")"}, {"required", "true"}, {"default", "null"}},
+      {{"name", R"("rank")"}, {"type", R"("int")"}, {"required", "false"}, {"default", "-1"}},
+      {{"name", R"("bias")"}, {"optional", "true"}, {"flag", R"("has_bias")"}}};
+  for (const Object& object : expected) {
+    EXPECT_NE(std::find(all.begin(), all.end(), object), all.end()) << object.at("name");
+  }
+}
+
+TEST_F(CApi, FieldsComeWithTheirDefaults) {
+  const char* json = nullptr;
+  ASSERT_EQ(mdtrt_plugin_fields(plugin, &json), MDTRT_OK);
+  // The tag is the low 31 bits of zlib.crc32(b"layer").
+  const Object expected{{"world_size", "1"},   {"group", "[0]"},   {"rank", "-1"},
+                        {"tag", "1692082458"}, {"channel", "0"},   {"model", "0"},
+                        {"has_after", "0"},    {"has_token", "0"}, {"reduce_op", R"("sum")"}};
+  EXPECT_EQ(objects(json), std::vector{expected});
+}
+
+TEST_F(CApi, OutputDimsAreRulesForLengthsThatAreNotKnown) {
+  const int64_t four = 4;
+  const mdtrt_field scatter[] = {{"world_size", &four, MDTRT_FIELD_INT64, 1},
+                                 fields[1],
+                                 {"axis", &one, MDTRT_FIELD_INT64, 1},
+                                 {"has_token", &one, MDTRT_FIELD_INT64, 1}};
+  mdtrt_plugin_destroy(plugin);
+  ASSERT_EQ(mdtrt_plugin_create("ReduceScatter", "layer", scatter, 4, &plugin), MDTRT_OK);
+  x = {nullptr, MDTRT_TYPE_FP32, 2, {-1, -1}};
+  const char* json = nullptr;
+  ASSERT_EQ(mdtrt_plugin_output_dims(plugin, &x, 1, &json), MDTRT_OK);
+  const std::vector<Object> expected{
+      {{"input", "0"}, {"axis", "0"}, {"times", "1"}, {"over", "1"}},
+      {{"input", "0"}, {"axis", "1"}, {"times", "1"}, {"over", "4"}},
+      {{"input", "null"}, {"axis", "0"}, {"times", "1"}, {"over", "1"}}};
+  EXPECT_EQ(objects(json), expected);
+  EXPECT_PRED2(contains, json, "}],[{") << "the token has a list of its own";
+  x.dims[1] = 6;
+  EXPECT_INVALID(mdtrt_plugin_output_dims(plugin, &x, 1, &json), "length 6, which does not divide");
+}
+
+TEST_F(CApi, AnAbortFailsCallsUntilTheWorldIsRebound) {
+  ASSERT_EQ(mdtrt_world_abort(world, "the user gave up"), MDTRT_OK);
+  EXPECT_EQ(mdtrt_plugin_enqueue(plugin, &x, 1, &y, 1, nullptr), MDTRT_ERROR_GROUP_FAILED);
+  EXPECT_TRUE(std::isnan(out[0]) && std::isnan(out[1]));
+  EXPECT_EQ(mdtrt_check(), MDTRT_ERROR_GROUP_FAILED);
+  EXPECT_STREQ(mdtrt_last_error(), "the user gave up");
+  mdtrt_world_config config = MDTRT_WORLD_CONFIG_INIT;
+  config.memory = MDTRT_MEMORY_HOST;
+  ASSERT_EQ(mdtrt_world_rebind(world, &config), MDTRT_OK);
+  EXPECT_EQ(mdtrt_check(), MDTRT_OK);
+  EXPECT_EQ(mdtrt_plugin_enqueue(plugin, &x, 1, &y, 1, nullptr), MDTRT_OK);
+  EXPECT_EQ(std::vector(out, out + 2), std::vector(in, in + 2));
+}
+
 TEST_F(CApi, NullArgumentsAreNamed) {
   mdtrt_plugin* made = plugin;
   mdtrt_world* other = nullptr;
@@ -100,8 +188,13 @@ TEST_F(CApi, NullArgumentsAreNamed) {
   EXPECT_INVALID(mdtrt_plugin_output_count(nullptr, &count), "`plugin` is null");
   EXPECT_INVALID(mdtrt_plugin_describe_outputs(plugin, &x, 1, nullptr, 1), "`outputs` is null");
   EXPECT_INVALID(mdtrt_plugin_enqueue(plugin, nullptr, 1, &y, 1, nullptr), "`inputs` is null");
+  const char* json = nullptr;
+  EXPECT_INVALID(mdtrt_plugin_fields(nullptr, &json), "`plugin` is null");
+  EXPECT_INVALID(mdtrt_plugin_fields(plugin, nullptr), "`json` is null");
+  EXPECT_INVALID(mdtrt_plugin_output_dims(plugin, nullptr, 1, &json), "`inputs` is null");
+  EXPECT_INVALID(mdtrt_world_abort(world, nullptr), "`reason` is null");
   y.data = nullptr;
-  EXPECT_INVALID(mdtrt_plugin_enqueue(plugin, &x, 1, &y, 1, nullptr), "output 0: `data` is null");
+  EXPECT_INVALID(mdtrt_plugin_enqueue(plugin, &x, 1, &y, 1, nullptr), "y is a null pointer");
   fields[1].data = nullptr;
   EXPECT_INVALID(mdtrt_plugin_create("AllReduce", "", fields, 2, &made), "`reduce_op` is null");
   mdtrt_plugin_destroy(nullptr);

@@ -82,7 +82,7 @@ Tensor join(const std::vector<Tensor>& pieces, int axis) {
   return whole;
 }
 
-// Row h of w picks one column of a, and the scales cancel, so the product is exact.
+// Row h of w picks one column of a, and the scales cancel, so the GEMM is exact.
 std::vector<Tensor> factors(const Case& layer, int rank, int rows, unsigned seed) {
   const DataType type = layer.has_scales ? DataType::kFP8 : layer.type;
   Tensor a = random("a", type, {rows, kDepth}, seed), w{"w", type, {layer.hidden, kDepth}};
@@ -108,7 +108,7 @@ Tensor multiply(const Case& layer, const Tensor& a, const Tensor& w) {
 
 std::vector<Tensor> normalise(const Case& layer, const Tensor& sum,
                               const std::vector<Tensor>& inputs) {
-  const Tensor* in = &inputs[layer.is_product() + 2 * layer.has_scales];
+  const Tensor* in = &inputs[layer.is_gemm() + 2 * layer.has_scales];
   const Format type = format(layer.type);
   const size_t hidden = layer.hidden;
   Tensor y = sum, residual = sum;
@@ -116,7 +116,8 @@ std::vector<Tensor> normalise(const Case& layer, const Tensor& sum,
   for (size_t row = 0; row < sum.values.size(); row += hidden) {
     double squares = 0;
     for (size_t i = 0; i < hidden; ++i) {
-      const double total = type.round(sum.values[row + i] + (layer.has_bias ? in[3].values[i] : 0));
+      const double bias = layer.has_bias ? in[3].values[i] : 0;
+      const double total = type.round(type.round(sum.values[row + i]) + bias);
       residual.values[row + i] = type.round(total + in[1].values[row + i]);
       squares += std::pow(residual.values[row + i], 2);
     }
@@ -206,11 +207,12 @@ nvinfer1::PluginTensorDesc Tensor::desc() const {
 std::vector<Tensor> make_inputs(const Case& layer, int rank, int rows, int seed) {
   const unsigned base = seed * 100;
   std::vector<Tensor> inputs{random("x", layer.type, {rows, layer.hidden}, base + rank)};
-  if (layer.is_product()) inputs = factors(layer, rank, rows, base + rank);
+  if (layer.is_gemm()) inputs = factors(layer, rank, rows, base + rank);
   if (!layer.is_norm()) return inputs;
   inputs.push_back(random("residual", layer.type, {rows, layer.hidden}, base + 10 + rank));
   inputs.push_back(random("weight", layer.type, {layer.hidden}, base + 20));
-  if (layer.has_bias) inputs.push_back(random("bias", layer.type, {layer.hidden}, base + 21));
+  if (layer.has_bias)
+    inputs.push_back(random("bias", layer.type, {layer.hidden}, base + 30 + rank));
   if (layer.quant != "none") inputs.push_back({"scale", DataType::kFLOAT, {}, {kScale}});
   return inputs;
 }
@@ -219,7 +221,7 @@ std::vector<Tensor> expected_outputs(const Case& layer, int rank, int rows, int 
   std::vector<Tensor> xs;
   for (int other = 0; other < layer.ranks; ++other) {
     const std::vector<Tensor> inputs = make_inputs(layer, other, rows, seed);
-    xs.push_back(layer.is_product() ? multiply(layer, inputs[0], inputs[1]) : inputs[0]);
+    xs.push_back(layer.is_gemm() ? multiply(layer, inputs[0], inputs[1]) : inputs[0]);
     xs.back().name = "y";
   }
   Tensor y = xs[0];

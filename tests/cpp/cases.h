@@ -24,11 +24,11 @@ struct Case {
   std::string quant = "none";
   // An engine per rank, run in a world of threads. Otherwise one engine, and a world per rank.
   bool sharded = false;
-  // Makes a product's factors FP8.
+  // Makes a GEMM's operands FP8.
   bool has_scales = false;
 
   bool is_norm() const { return operation.ends_with("RmsNorm"); }
-  bool is_product() const { return operation.starts_with("Gemm"); }
+  bool is_gemm() const { return operation.starts_with("Gemm"); }
   std::string name() const;
   std::string engine(int rank) const;
 };

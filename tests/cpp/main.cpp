@@ -13,6 +13,8 @@ int main(int argc, char** argv) {
   setenv("MDTRT_CONNECT_TIMEOUT", "60", 0);
   // Ranks that share a GPU wait for each other, so their streams must not share a queue.
   setenv("CUDA_DEVICE_MAX_CONNECTIONS", "32", 0);
+  // A test that needs a fresh process gets one, and not a fork.
+  GTEST_FLAG_SET(death_test_style, "threadsafe");
   testing::InitGoogleTest(&argc, argv);
   return RUN_ALL_TESTS();
 }

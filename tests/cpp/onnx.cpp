@@ -17,9 +17,9 @@ std::string text(int field, const std::string& value) {
 
 std::string float_bytes(float value) { return {reinterpret_cast<const char*>(&value), 4}; }
 
-std::string node(const std::string& type, const std::vector<std::string>& inputs,
-                 const std::vector<std::string>& outputs, const Attributes& attributes = {}) {
-  std::string node = text(3, "layer_" + outputs[0]) + text(4, type);
+std::string node(const Node& given) {
+  const auto& [type, layer, inputs, outputs, attributes] = given;
+  std::string node = text(3, layer) + text(4, type);
   if (attributes.contains("plugin_namespace")) node += text(7, "mdtrt");
   for (const auto& input : inputs) node += text(1, input);
   for (const auto& output : outputs) node += text(2, output);
@@ -29,6 +29,9 @@ std::string node(const std::string& type, const std::vector<std::string>& inputs
       content += number(20, 1) + varint(2 << 3 | 5) + float_bytes(*real);
     } else if (auto* integer = std::get_if<int>(&value)) {
       content += number(20, 2) + number(3, *integer);
+    } else if (auto* integers = std::get_if<std::vector<int>>(&value)) {
+      content += number(20, 7);
+      for (int each : *integers) content += number(8, each);
     } else {
       content += number(20, 3) + text(4, std::get<std::string>(value));
     }
@@ -38,11 +41,9 @@ std::string node(const std::string& type, const std::vector<std::string>& inputs
 }
 
 std::string element_type(DataType type) {
-  static const std::map<DataType, int> codes{{DataType::kFLOAT, 1},
-                                             {DataType::kBOOL, 9},
-                                             {DataType::kHALF, 10},
-                                             {DataType::kBF16, 16},
-                                             {DataType::kFP8, 17}};
+  static const std::map<DataType, int> codes{{DataType::kFLOAT, 1}, {DataType::kINT32, 6},
+                                             {DataType::kBOOL, 9},  {DataType::kHALF, 10},
+                                             {DataType::kBF16, 16}, {DataType::kFP8, 17}};
   return number(1, codes.at(type));
 }
 
@@ -98,18 +99,27 @@ std::string onnx_model(const Case& layer, const Attributes& attributes) {
     if (tensor.type == layer.type) graph += output(tensor.name, tensor.type);
     outputs.push_back(tensor.name);
   }
-  graph += node(layer.operation, inputs, outputs, attributes);
+  graph += node({layer.operation, "layer", inputs, outputs, attributes});
   if (layer.quant == "none") return model(graph);
   if (layer.quant == "fp8") {
-    graph += node("DequantizeLinear", {"y", "scale"}, {"z"});
+    graph += node({"DequantizeLinear", "values", {"y", "scale"}, {"z"}});
   } else {
-    graph += node("DequantizeLinear", {"block_scales", "scale"}, {"scales"});
-    graph += node("DequantizeLinear", {"y", "scales"}, {"z"}, {{"axis", 1}, {"block_size", 16}});
+    graph += node({"DequantizeLinear", "blocks", {"block_scales", "scale"}, {"scales"}});
+    graph += node(
+        {"DequantizeLinear", "values", {"y", "scales"}, {"z"}, {{"axis", 1}, {"block_size", 16}}});
   }
   return model(graph + output("z", DataType::kFLOAT));
 }
 
 std::string stock_model(const Case& layer) {
-  return model(input(make_inputs(layer, 0, 1, 0)[0]) + node("Relu", {"x"}, {"y"}) +
+  return model(input(make_inputs(layer, 0, 1, 0)[0]) + node({"Relu", "stock", {"x"}, {"y"}}) +
                output("y", layer.type));
+}
+
+std::string graph_model(int width, const std::vector<Node>& nodes,
+                        const std::map<std::string, DataType>& outputs) {
+  std::string graph = input({"x", DataType::kFLOAT, {1, width}});
+  for (const Node& each : nodes) graph += node(each);
+  for (const auto& [name, type] : outputs) graph += output(name, type);
+  return model(graph);
 }

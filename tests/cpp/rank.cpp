@@ -4,8 +4,7 @@
 #include <unistd.h>
 
 #include <thread>
-
-using namespace nvinfer1;
+#include <utility>
 
 World make_world(Place place, int rank, int size, const char* rendezvous) {
   mdtrt_world_config config = MDTRT_WORLD_CONFIG_INIT;
@@ -18,33 +17,31 @@ World make_world(Place place, int rank, int size, const char* rendezvous) {
   return {world, mdtrt_world_destroy};
 }
 
-Plugin restore(const std::string& operation, const std::string& state) {
-  const PluginField field("state", state.data(), PluginFieldType::kUNKNOWN, state.size());
-  const PluginFieldCollection fields{1, &field};
-  return Plugin(creator(operation).createPlugin("layer", &fields, TensorRTPhase::kRUNTIME));
+std::string new_job_name() {
+  static int jobs = 0;
+  return "test-" + std::to_string(getpid()) + "-" + std::to_string(++jobs);
 }
 
-IPluginV3OneRuntime& runtime(IPluginV3& plugin) {
-  return *static_cast<IPluginV3OneRuntime*>(
-      plugin.getCapabilityInterface(PluginCapabilityType::kRUNTIME));
+std::vector<World> make_job(Place place, int size) {
+  const std::string name = new_job_name();
+  std::vector<World> worlds;
+  for (int rank = 0; rank < size; ++rank) {
+    worlds.push_back(make_world(place, rank, size, name.c_str()));
+  }
+  return worlds;
 }
 
 Rank::Rank(const Case& layer, int index, Device& device, std::barrier<>& all)
     : layer(layer), index(index), device(device), all_(all) {}
 
 void Rank::attach(const std::string& engine) {
-  engine_plugin_ = restore(layer.operation, saved_state(read_engine(engine)));
-  require(engine_plugin_ != nullptr, "createPlugin");
-  context_plugin_.reset(runtime(*engine_plugin_).attachToContext(nullptr));
-  require(context_plugin_ != nullptr, "attachToContext");
-  require(runtime(*context_plugin_).setTactic(0) == 0, "setTactic");
+  context_ = std::make_unique<Context>(deserialize(engine, {layer.operation}));
 }
 
 void Rank::load(int rows, int seed) {
   inputs = make_inputs(layer, index, rows, seed);
   outputs = expected_outputs(layer, index, rows, seed);
   if (std::exchange(rows_, rows) != rows) {
-    shape_changed_ = true;
     input_data = output_data = {};
     for (const Tensor& tensor : inputs)
       input_data.push_back(device.allocate(tensor.size_in_bytes()));
@@ -59,16 +56,10 @@ void Rank::load(int rows, int seed) {
 }
 
 bool Rank::enqueue() {
-  std::vector<PluginTensorDesc> in, out;
-  for (const Tensor& tensor : inputs) in.push_back(tensor.desc());
-  for (const Tensor& tensor : outputs) out.push_back(tensor.desc());
-  IPluginV3OneRuntime& plugin = runtime(*context_plugin_);
-  if (std::exchange(shape_changed_, false) &&
-      plugin.onShapeChange(in.data(), in.size(), out.data(), out.size()) != 0) {
-    return false;
-  }
-  return plugin.enqueue(in.data(), out.data(), input_data.data(), output_data.data(), nullptr,
-                        device.stream) == 0;
+  Call call{{}, {}, input_data, output_data};
+  for (const Tensor& tensor : inputs) call.inputs.push_back(tensor.desc());
+  for (const Tensor& tensor : outputs) call.outputs.push_back(tensor.desc());
+  return context_->enqueue({call}, device.stream);
 }
 
 void Rank::verify() {
@@ -83,13 +74,9 @@ void Rank::verify() {
 }
 
 void run_ranks(const Case& layer, Place place, const std::function<void(Rank&)>& body) {
-  static int jobs = 0;
-  const std::string job = "test-" + std::to_string(getpid()) + "-" + std::to_string(++jobs);
-  std::vector<World> worlds;
-  for (int rank = 0; rank < (layer.sharded ? 1 : layer.ranks); ++rank) {
-    worlds.push_back(layer.sharded ? make_world(place, MDTRT_RANK_FROM_ENGINE, 0)
-                                   : make_world(place, rank, layer.ranks, job.c_str()));
-  }
+  std::vector<World> worlds = layer.sharded
+                                  ? std::vector{make_world(place, MDTRT_RANK_FROM_ENGINE, 0)}
+                                  : make_job(place, layer.ranks);
   std::barrier<> all(layer.ranks), finished(layer.ranks);
   std::vector<std::jthread> threads;
   for (int index = 0; index < layer.ranks; ++index) {

@@ -8,15 +8,16 @@
 
 #include "cases.h"
 #include "device.h"
+#include "engine.h"
 
-using Plugin = std::unique_ptr<nvinfer1::IPluginV3>;
 using World = std::shared_ptr<mdtrt_world>;
 
 // `rank` may be MDTRT_RANK_FROM_ENGINE.
 World make_world(Place place, int rank, int size, const char* rendezvous = nullptr);
-// What deserialising an engine does. Null on failure.
-Plugin restore(const std::string& operation, const std::string& state);
-nvinfer1::IPluginV3OneRuntime& runtime(nvinfer1::IPluginV3& plugin);
+// A rendezvous that no other job has.
+std::string new_job_name();
+// A world for each rank of a new job.
+std::vector<World> make_job(Place place, int size);
 
 // On one GPU, a kernel that waits for a peer blocks that peer's allocations and copies. So all
 // ranks meet after `load` and again in `verify`, and between the two they only launch.
@@ -26,9 +27,11 @@ class Rank {
 
   // What deserialising `engine` and making a context do, in the current world.
   void attach(const std::string& engine);
+  // What destroying both does.
+  void detach() { context_.reset(); }
   // Uploads fresh inputs, and spoils the outputs. The addresses change only with `rows`.
   void load(int rows, int seed);
-  // Calls onShapeChange if it is due, then enqueue. False if either fails.
+  // False if the plugin refuses the shapes or the call.
   bool enqueue();
   void verify();
   void meet() { all_.arrive_and_wait(); }
@@ -41,9 +44,8 @@ class Rank {
 
  private:
   std::barrier<>& all_;
-  Plugin engine_plugin_, context_plugin_;
+  std::unique_ptr<Context> context_;
   int rows_ = -1;
-  bool shape_changed_ = true;
 };
 
 // Runs `body` on a thread per rank, each with its world current, and fails the test if any throws.

@@ -1,7 +1,10 @@
 // Plugins taken out of real engines and run through IPluginV3.
 #include <gtest/gtest.h>
 
-#include "rank.h"
+#include <cmath>
+
+#include "setting.h"
+#include "summer.h"
 
 using namespace nvinfer1;
 
@@ -28,7 +31,7 @@ void run_every_case(Place place) {
       int seed = 0;
       for (int rows : kRowCounts) {
         rank.load(rows, ++seed);
-        if (place != Place::kHost && rank.layer.is_product()) rehearse(rank);
+        if (place != Place::kHost && rank.layer.is_gemm()) rehearse(rank);
         require(rank.enqueue(), "enqueue");
         rank.verify();
       }
@@ -37,35 +40,11 @@ void run_every_case(Place place) {
   }
 }
 
-// The error of running the engine `name` alone, as `index` of `size` ranks.
-std::string error_of_running(const Case& layer, const std::string& name, int index, int size) {
-  const World world = make_world(Place::kHost, index, size, "never-meets");
-  mdtrt_world_set_current(world.get());
-  Device device(Place::kHost, 0);
-  std::barrier<> alone(1);
-  Rank rank(layer, 0, device, alone);
-  rank.attach(name);
-  rank.load(3, 0);
-  return rank.enqueue() ? "no error" : mdtrt_last_error();
-}
-
 TEST(Host, EveryPluginMatchesTheReference) { run_every_case(Place::kHost); }
-
-TEST(Host, SwappedEnginesAreNamed) {
-  const Case layer = sharded_case(2);
-  EXPECT_PRED2(contains, error_of_running(layer, layer.engine(1), 0, 2),
-               "shard of rank 1, but this process is rank 0");
-}
-
-TEST(Host, TheWrongWorldSizeIsNamed) {
-  const Case layer = sharded_case(2);
-  EXPECT_PRED2(contains, error_of_running(layer, layer.engine(0), 0, 3),
-               "world_size 2, but the job has 3 ranks");
-}
 
 TEST(Host, SavedStateIsKeptAndChecked) {
   const Case layer = sharded_case(2);
-  const std::string state = saved_state(read_engine(layer.engine(0)));
+  const std::string state = *saved_states(read_engine(layer.engine(0))).begin();
   const Plugin plugin = restore(layer.operation, state);
   ASSERT_NE(plugin, nullptr);
   const PluginField& saved = *runtime(*plugin).getFieldsToSerialize()->fields;
@@ -113,8 +92,25 @@ class Gpu : public testing::Test {
   void SetUp() override {
     if (gpu_count() == 0) GTEST_SKIP() << "there is no CUDA driver or no GPU";
   }
+  void TearDown() override { mdtrt_continue_after_errors(0); }
 
-  // Captures one call in global mode, on all ranks at once, and replays it on fresh data.
+  // Captures one call in global mode, on all ranks at once, and gives the graph's executable.
+  static void* capture(Rank& rank) {
+    constexpr int kGlobalMode = 0;
+    void *graph = nullptr, *runnable = nullptr;
+    cuda("cuStreamBeginCapture_v2", rank.device.stream, kGlobalMode);
+    rank.meet();
+    EXPECT_TRUE(rank.enqueue()) << mdtrt_last_error();
+    rank.meet();
+    cuda("cuStreamEndCapture", rank.device.stream, &graph);
+    rank.meet();
+    cuda("cuGraphInstantiateWithFlags", &runnable, graph, 0ULL);
+    cuda("cuGraphDestroy", graph);
+    cuda("cuGraphUpload", runnable, rank.device.stream);
+    return runnable;
+  }
+
+  // Replays a captured call on fresh data.
   static void replay(int ranks, bool warm_up) {
     run_ranks(sharded_case(ranks), Place::kGpu, [=](Rank& rank) {
       rank.attach(rank.layer.engine(rank.index));
@@ -124,23 +120,13 @@ class Gpu : public testing::Test {
         rank.verify();
       }
       rank.load(6, 0);
-      constexpr int kGlobalMode = 0;
-      void *graph = nullptr, *runnable = nullptr;
-      cuda("cuStreamBeginCapture_v2", rank.device.stream, kGlobalMode);
-      rank.meet();
-      EXPECT_TRUE(rank.enqueue()) << mdtrt_last_error();
-      rank.meet();
-      cuda("cuStreamEndCapture", rank.device.stream, &graph);
-      rank.meet();
-      cuda("cuGraphInstantiateWithFlags", &runnable, graph, 0ULL);
-      cuda("cuGraphUpload", runnable, rank.device.stream);
+      void* runnable = capture(rank);
       for (int seed = 1; seed <= 20; ++seed) {
         rank.load(6, seed);
         cuda("cuGraphLaunch", runnable, rank.device.stream);
         rank.verify();
       }
       cuda("cuGraphExecDestroy", runnable);
-      cuda("cuGraphDestroy", graph);
     });
   }
 };
@@ -151,6 +137,38 @@ TEST_F(Gpu, TheVeryFirstCallIsCaptured) { replay(4, false); }
 
 TEST_F(Gpu, GraphsReplayOnFreshData) {
   for (int ranks : {2, 4, 8}) replay(ranks, true);
+}
+
+// As trtexec ends: with no call after the last replay, and sooner than the watcher looks.
+TEST_F(Gpu, TheLauncherHearsOfAFaultInTheLastReplay) {
+  const FaultFile faults;
+  run_ranks(sharded_case(2), Place::kGpu, [&](Rank& rank) {
+    rank.attach(rank.layer.engine(rank.index));
+    rank.load(6, 0);
+    require(rank.enqueue(), "enqueue");
+    rank.verify();
+    rank.load(rank.index == 0 ? 3 : 9, 0);
+    void* runnable = capture(rank);
+    EXPECT_EQ(faults.read(), "");
+    rank.meet();
+    cuda("cuGraphLaunch", runnable, rank.device.stream);
+    rank.device.synchronize();
+    rank.meet();
+    cuda("cuGraphExecDestroy", runnable);
+    rank.detach();
+    EXPECT_PRED2(contains, faults.read(), "all ranks must make the same calls");
+  });
+}
+
+TEST_F(Gpu, ARefusedCallGivesNanWhereTheEngineMustGoOn) {
+  mdtrt_continue_after_errors(1);
+  for (int rows : {3, 4}) {
+    Summer summer(make_world(Place::kGpu, 0, 3, "alone"), kSummer, {}, 0, Place::kGpu);
+    EXPECT_TRUE(summer.run(1, rows));
+    EXPECT_TRUE(std::isnan(summer.sum()));
+    EXPECT_NE(mdtrt_check(), MDTRT_OK);
+    EXPECT_PRED2(contains, mdtrt_last_error(), rows == 3 ? "does not divide" : "has 3 ranks");
+  }
 }
 
 TEST_F(Gpu, EachRankHasAContextOfItsOwn) {
@@ -180,13 +198,13 @@ TEST_F(Gpu, TensorRtRunsTheEngines) {
   }
   Logger logger;
   auto* create = symbol<IRuntime*(ILogger*, int)>(tensorrt(), "createInferRuntime_INTERNAL");
-  const auto deserialize = [](IRuntime* runtime, const std::string& name) {
+  const auto load = [](IRuntime* runtime, const std::string& name) {
     const std::string plan = read_engine(name);
     return std::unique_ptr<ICudaEngine>(
         runtime ? runtime->deserializeCudaEngine(plan.data(), plan.size()) : nullptr);
   };
   if (const std::unique_ptr<IRuntime> trial(create(&logger, tensorrt_version()));
-      !deserialize(trial.get(), "stock")) {
+      !load(trial.get(), "stock")) {
     GTEST_SKIP() << "this TensorRT cannot load even a stock engine on this GPU: " << logger.take();
   }
   for (const Case& layer : all_cases()) {
@@ -194,7 +212,7 @@ TEST_F(Gpu, TensorRtRunsTheEngines) {
     if (layer.quant != "none") continue;
     run_ranks(layer, Place::kGpu, [&](Rank& rank) {
       const std::unique_ptr<IRuntime> runtime(create(&logger, tensorrt_version()));
-      const auto engine = deserialize(runtime.get(), layer.engine(rank.index));
+      const auto engine = load(runtime.get(), layer.engine(rank.index));
       require(engine != nullptr, "deserializeCudaEngine: " + logger.take());
       const std::unique_ptr<IExecutionContext> context(engine->createExecutionContext());
       require(context != nullptr, "createExecutionContext: " + logger.take());

@@ -7,8 +7,8 @@
 #include <sstream>
 #include <utility>
 
-void* find_old_creator(void* registry, const char* name);
-void* find_new_creator(void* registry, const char* name);
+void* find_old_creator(void* registry, const char* name, const char* plugin_namespace);
+void* find_new_creator(void* registry, const char* name, const char* plugin_namespace);
 
 static std::string setting(const char* variable) {
   const char* value = getenv(variable);
@@ -41,14 +41,19 @@ void* tensorrt() {
 
 int tensorrt_version() { return symbol<int()>(tensorrt(), "getInferLibVersion")(); }
 
-nvinfer1::IPluginCreatorV3One& creator(const std::string& operation) {
-  const int version = tensorrt_version();
-  const bool old = version < 10500 || version / 10000 == 10;
+bool has_old_layout() { return tensorrt_version() < 10500 || tensorrt_version() / 10000 == 10; }
+
+void* find_creator(const std::string& operation, const char* plugin_namespace) {
   void* registry = symbol<void*()>(tensorrt(), "getPluginRegistry")();
-  void* found = (old ? find_old_creator : find_new_creator)(registry, operation.c_str());
+  const auto find = has_old_layout() ? find_old_creator : find_new_creator;
+  void* found = find(registry, operation.c_str(), plugin_namespace);
   require(found != nullptr, "the registry lacks " + operation);
+  return found;
+}
+
+nvinfer1::IPluginCreatorV3One& creator(const std::string& operation) {
   return *static_cast<nvinfer1::IPluginCreatorV3One*>(
-      static_cast<nvinfer1::IPluginCreatorInterface*>(found));
+      static_cast<nvinfer1::IPluginCreatorInterface*>(find_creator(operation, "mdtrt")));
 }
 
 std::filesystem::path engine_path(const std::string& name) {
@@ -61,21 +66,25 @@ std::string read_engine(const std::string& name) {
   return (std::stringstream() << file.rdbuf()).str();
 }
 
-std::string saved_state(const std::string& engine) {
-  const size_t start = engine.find("\x89MDTRT\r\n");
-  require(start != std::string::npos, "the engine holds no saved state");
-  // The magic and the version precede the content's length, and a checksum follows the content.
-  uint32_t length = 0;
-  std::memcpy(&length, &engine[start + 12], sizeof length);
-  return engine.substr(start, 16 + length + 4);
+std::set<std::string> saved_states(const std::string& engine) {
+  const std::string magic = "\x89MDTRT\r\n";
+  std::set<std::string> states;
+  for (size_t at = engine.find(magic); at != std::string::npos; at = engine.find(magic, at + 1)) {
+    // The magic and the version precede the content's length, and a checksum follows the content.
+    uint32_t length = 0;
+    std::memcpy(&length, &engine[at + 12], sizeof length);
+    states.insert(engine.substr(at, 16 + length + 4));
+  }
+  require(!states.empty(), "the engine holds no saved state");
+  return states;
 }
 
 void Logger::log(Severity severity, const char* message) noexcept {
   const std::lock_guard lock(mutex_);
-  if (severity <= Severity::kERROR) errors_.append(message).append("\n");
+  if (severity <= level) lines_.append(message).append("\n");
 }
 
 std::string Logger::take() {
   const std::lock_guard lock(mutex_);
-  return std::exchange(errors_, "");
+  return std::exchange(lines_, "");
 }

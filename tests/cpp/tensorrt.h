@@ -6,6 +6,7 @@
 
 #include <filesystem>
 #include <mutex>
+#include <set>
 #include <stdexcept>
 #include <string>
 
@@ -27,20 +28,25 @@ Function* symbol(void* library, const char* name) {
 // MDTRT_TEST_TENSORRT, with the plugins registered.
 void* tensorrt();
 int tensorrt_version();
+// Whether its registry and its V2 plugins are laid out as in TensorRT 10.
+bool has_old_layout();
+void* find_creator(const std::string& operation, const char* plugin_namespace);
 nvinfer1::IPluginCreatorV3One& creator(const std::string& operation);
 
 std::filesystem::path engine_path(const std::string& name);
 std::string read_engine(const std::string& name);
-// The first of mdtrt's saved states in an engine's bytes.
-std::string saved_state(const std::string& engine);
+// The distinct states that mdtrt's plugins saved in an engine's bytes.
+std::set<std::string> saved_states(const std::string& engine);
 
-// Keeps errors, for tests to look at.
+// Keeps messages up to `level`, for tests to look at.
 class Logger : public nvinfer1::ILogger {
  public:
   void log(Severity severity, const char* message) noexcept override;
   std::string take();
 
+  Severity level = Severity::kERROR;
+
  private:
   std::mutex mutex_;
-  std::string errors_;
+  std::string lines_;
 };
