@@ -91,7 +91,7 @@ def schedule(model):
     assert parser.parse_from_file(str(model)), parser.get_error(0)
     config.profiling_verbosity, config.max_aux_streams = trt.ProfilingVerbosity.DETAILED, 4
     assert builder.build_serialized_network(network, config)
-    found = (re.match(r"Name: (\S+), LayerType: Plugin.*StreamId: (\d+)", it) for it in lines)
+    found = (re.match(r"Name: (\S+)_myl\S+ LayerType: custom.*StreamId: (\d+)", it) for it in lines)
     return [(layer[1], int(layer[2])) for layer in found if layer]
 
 

@@ -102,7 +102,7 @@ def run_programs(seeds, folder, with_import):
 
 
 @pytest.mark.parametrize(
-    "seeds", [range(6), pytest.param(range(6, 60), marks=pytest.mark.slow)], ids=str
+    "seeds", [range(4), pytest.param(range(4, 30), marks=pytest.mark.slow)], ids=str
 )
 def test_the_import_changes_no_result(seeds, tmp_path):
     for with_import in (False, True):

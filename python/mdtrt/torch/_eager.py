@@ -74,27 +74,33 @@ def _on_in_place(
     device: str,
     is_uncompiled: bool,
 ) -> Any:
-    given = dict(zip(names, filled_in(op, args, {}), strict=True))
-    group = dist.ProcessGroup.unbox(given["process_group"])
+    group = dist.ProcessGroup.unbox(args[names.index("process_group")])
     if group.size() == 1:
         return stock()
-    if is_uncompiled and name in _FUNCTIONAL and not given["async_op"]:
-        tensors = given.get("tensors") or [given["output_tensor"], given["input_tensor"]]
-        options: list[Any] = [reduce_op_name(given["reduce_op"])] if "reduce_op" in given else []
-        options += [] if "tensors" in given else [group.size()]
-        is_single = len(given.get("tensors", ())) < 2
-        if is_single and (ours := _ours(_FUNCTIONAL[name], [tensors[-1], *options, group])):
-            with torch.no_grad():
-                tensors[0].copy_(_run(ours, tensors[-1]).view(tensors[0].shape))
+    if is_uncompiled and name in _FUNCTIONAL:
+        given = dict(zip(names, filled_in(op, args, {}), strict=True))
+        if _run_in_place(_FUNCTIONAL[name], given, group):
             return args[0], finished_work()
 
     pending = _Pending()
     _watchdog.note_theirs(group, pending)
     result = stock()
-    work = result[-1] if isinstance(result, tuple) else result
     if device == "cpu":  # Asking a GPU's work from another thread could spoil a capture.
-        pending.work = dist.Work.unbox(work)
+        pending.work = result[-1] if isinstance(result, tuple) else result
     return result
+
+
+def _run_in_place(name: str, given: dict[str, Any], group: dist.ProcessGroup) -> bool:
+    """Runs a call of torch.distributed's through us, if the pass would have."""
+    if given["async_op"] or len(given.get("tensors", ())) > 1:
+        return False
+    tensors = given.get("tensors") or [given["output_tensor"], given["input_tensor"]]
+    options: list[Any] = [reduce_op_name(given["reduce_op"])] if "reduce_op" in given else []
+    options += [] if "tensors" in given else [group.size()]
+    if ours := _ours(name, [tensors[-1], *options, group]):
+        with torch.no_grad():
+            tensors[0].copy_(_run(ours, tensors[-1]).view(tensors[0].shape))
+    return ours is not None
 
 
 class _Pending:
@@ -104,7 +110,7 @@ class _Pending:
     is_over = False
 
     def __call__(self) -> bool:
-        if self.work and self.work.is_completed():
+        if self.work is not None and dist.Work.unbox(self.work).is_completed():
             self.work, self.is_over = None, True
         return not self.is_over
 

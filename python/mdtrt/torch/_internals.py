@@ -185,15 +185,18 @@ def intercept(op: Any, hook: Callable[[Callable[[], Any], Any, str, bool], Any])
     keys = torch._C.DispatchKey
     devices = {keys.CPU: "cpu", keys.CUDA: "cuda"}
 
-    @torch.compiler.disable  # type: ignore[untyped-decorator]
     def handle(keyset: Any, arguments: Any, is_uncompiled: bool) -> Any:
         keyset = keyset.remove(keys.BackendSelect)
         if device := devices.get(keyset.highestPriorityTypeId()):
             return hook(lambda: op.redispatch(keyset, *arguments), arguments, device, is_uncompiled)
         return op.redispatch(keyset, *arguments)
 
+    handle_unseen = torch.compiler.disable(handle)
+
     def kernel(keyset: Any, *arguments: Any) -> Any:
-        return handle(keyset, arguments, get_eval_frame_callback() is not None)
+        if get_eval_frame_callback() is None:
+            return handle(keyset, arguments, False)
+        return handle_unseen(keyset, arguments, True)
 
     skip_code(kernel.__code__)
     # Every call passes this key, which these ops leave empty, so no kernel is overridden.
