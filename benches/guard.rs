@@ -14,7 +14,7 @@ use half::bf16;
 use libloading::Library;
 use mdtrt_comm::{Settings, TransportChoice, diagnostics};
 
-const PIECE_BYTES: [usize; 3] = [1 << 10, 16 << 10, 128 << 10];
+const PIECE_BYTES: [usize; 5] = [1 << 10, 4 << 10, 16 << 10, 64 << 10, 1 << 20];
 const CALLS: usize = 50;
 const CAPTURES: usize = 3;
 /// `ncclBfloat16` and `ncclSum`.

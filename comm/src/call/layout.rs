@@ -65,6 +65,11 @@ impl CallLayout {
         self.desc.dtype.bytes(self.inner)
     }
 
+    /// Whether the pieces of a full tensor interleave.
+    pub(crate) fn is_strided(&self) -> bool {
+        self.desc.collective.has_axis() && self.outer > 1
+    }
+
     /// The output that holds the result in the type of x, before any norm.
     pub(crate) fn result(&self) -> Operand {
         if self.desc.fusion.norm.is_some() { Operand::NewResidual } else { Operand::Y }

@@ -40,7 +40,11 @@ pub fn table(transport: Transport, members: &[u32]) -> Vec<Case> {
         let dtypes: Vec<_> = DataType::ALL.into_iter().filter(takes).collect();
         let mut add = |dtype, dims: &[usize], axis, is_skewed| {
             let (seed, mut group) = (cases.len() as u64, members.to_vec());
-            group.rotate_left(mix(1, seed) as usize % n);
+            // Groups that ascend take the fastest paths.
+            match mix(6, seed) % 3 {
+                0 => group.sort(),
+                _ => group.rotate_left(mix(1, seed) as usize % n),
+            }
             let case =
                 Case::new(collectives(pick(&group, mix(2, seed)))[kind], dtype, dims, &group);
             cases.push(Case { axis, is_skewed, seed, is_chained: mix(5, seed) & 1 == 1, ..case });

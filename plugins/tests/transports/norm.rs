@@ -31,7 +31,10 @@ pub fn table(transport: Transport, group: &[u32]) -> Vec<Case> {
                 ..Norm::default()
             };
             let dims = if flag(4) { &[rows, hidden][..] } else { &[1, rows, hidden] };
-            let case = Case::with_norm(dtype, dims, group);
+            let mut case = Case::with_norm(dtype, dims, group);
+            if flag(7) {
+                case.group.sort();
+            }
             cases.push(Case { norm, is_skewed: flag(5), is_chained: flag(6), seed, ..case });
         }
     }

@@ -201,8 +201,10 @@ impl Rank {
     pub fn verify_poisoned(&mut self, staged: &Staged) -> Verdict {
         for (output, tensor) in self.outputs(staged)?.iter().zip(&staged.outputs) {
             let dtype = tensor.desc.dtype;
-            let has_nan = dtype.is_float() || dtype == DataType::Fp8;
-            let poison = vec![if has_nan { 0xff } else { 0 }; output.len()];
+            // An FP8 NaN may have either sign.
+            let is_fp8 = dtype == DataType::Fp8;
+            let output = &Vec::from_iter(output.iter().map(|it| it | u8::from(is_fp8) << 7));
+            let poison = vec![if dtype.is_float() || is_fp8 { 0xff } else { 0 }; output.len()];
             compare("a failed output", dtype, (output, &poison), |got, _| got.is_nan())?;
         }
         Ok(())

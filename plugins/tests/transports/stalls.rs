@@ -1,4 +1,4 @@
-//! A group that fails while a gemm's thread is held up. By then its communicator may be aborted,
+//! A group that fails while a GEMM's thread is held up. By then its communicator may be aborted,
 //! so the thread must not go on to NCCL.
 
 use std::ffi::{c_int, c_void};
@@ -45,7 +45,7 @@ fn without_loader(mut work: impl FnMut()) {
     unsafe { dl_iterate_phdr(Some(once), (&raw mut work).cast()) };
 }
 
-/// Stalls the thread that announces the window, whose next step is the gemm.
+/// Stalls the thread that announces the window, whose next step is the GEMM.
 struct SlowLog(World, Mutex<Option<usize>>);
 
 impl log::Log for SlowLog {
@@ -54,7 +54,7 @@ impl log::Log for SlowLog {
     }
 
     fn log(&self, record: &log::Record) {
-        if record.args().to_string().contains("products are summed") {
+        if record.args().to_string().contains("GEMMs are summed") {
             *self.1.lock().unwrap() = Some(stall(&self.0));
         }
     }
@@ -62,7 +62,7 @@ impl log::Log for SlowLog {
     fn flush(&self) {}
 }
 
-/// `run` gets a gemm to call, and returns what its `stall` did.
+/// `run` gets a GEMM to call, and returns what its `stall` did.
 fn check(transport: Transport, run: fn(&World, &mut dyn FnMut()) -> usize) {
     if role().is_some() {
         // SAFETY: a copy runs this test alone, and has started neither CUDA nor a world.
@@ -75,7 +75,7 @@ fn check(transport: Transport, run: fn(&World, &mut dyn FnMut()) -> usize) {
     let mut job = Job::new(transport, 2);
     // Long enough to load cuBLASLt from a cold disk.
     job.settings.timeout = LIMIT / 2;
-    job.run(|rank| {
+    job.in_processes().run(|rank| {
         rank.meet(&[0, 1]);
         let (mut plugin, staged) = Gemm::new(false, (Bf16, Bf16), [8, 32, 48], &[0, 1]).stage(rank);
         let mut gemm = || assert_fails(staged.enqueue(&mut plugin, rank.stream()), &["timed out"]);
@@ -105,8 +105,8 @@ fn a_failure_while_cublaslt_loads_keeps_the_call_from_nccl(transport: Transport)
     });
 }
 
-tests!(a_failure_while_the_product_is_queued_keeps_the_call_from_nccl: nccl);
-fn a_failure_while_the_product_is_queued_keeps_the_call_from_nccl(transport: Transport) {
+tests!(a_failure_while_the_gemm_is_queued_keeps_the_call_from_nccl: nccl);
+fn a_failure_while_the_gemm_is_queued_keeps_the_call_from_nccl(transport: Transport) {
     check(transport, |world, gemm| {
         let slow = Box::leak(Box::new(SlowLog(world.clone(), Mutex::default())));
         log::set_logger(slow).unwrap();

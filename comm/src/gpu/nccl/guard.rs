@@ -3,17 +3,19 @@
 use std::mem::offset_of;
 
 use mdtrt_kernels::{
-    BLOCK_WARPS, GUARD_RECORDS_AT, GuardParams, GuardState, Kernel, Output, VECTOR_BYTES, Variant,
+    BLOCK_WARPS, GUARD_RECORD_BYTES, GUARD_RECORDS_AT, GuardParams, GuardState, Kernel, Output,
+    Variant,
 };
 
 use super::communicator::Communicator;
 use super::schedule::{Step, Transfer};
+use super::trailer;
 use crate::call::header::Packed;
 use crate::gpu::cuda::{Grid, PrivateStream, fill};
 use crate::gpu::launch::poison_word;
 use crate::{Buffer, Call, Group, Operand, Result, Stream};
 
-const RECORD_BYTES: usize = VECTOR_BYTES as usize;
+const RECORD_BYTES: usize = GUARD_RECORD_BYTES as usize;
 /// The GPU memory that a channel's guard takes.
 pub(super) const STATE_BYTES: usize = GUARD_RECORDS_AT as usize + Group::MAX_RANKS * RECORD_BYTES;
 const _: () = assert!(size_of::<GuardState>() <= GUARD_RECORDS_AT as usize);
@@ -23,7 +25,7 @@ pub(super) struct Guard<'a> {
     on: &'a Communicator,
     stream: Stream,
     params: GuardParams,
-    has_gathered: bool,
+    has_sent_record: bool,
 }
 
 impl<'a> Guard<'a> {
@@ -44,7 +46,8 @@ impl<'a> Guard<'a> {
             let (address, bytes) = (buffer.address().addr() as u64, buffer.len() as u64);
             *output = Output { address, bytes, poison: poison_word(dtype) };
         }
-        Self { on, stream, params, has_gathered: false }
+        trailer::lay_out(&mut params, call, &on.scheduler);
+        Self { on, stream, params, has_sent_record: false }
     }
 
     pub fn params(&self) -> &GuardParams {
@@ -55,10 +58,25 @@ impl<'a> Guard<'a> {
     /// As for [`Communicator::queue`], and the call's outputs must stay valid until it has run.
     pub unsafe fn begin(&self) -> Result<()> {
         // SAFETY: the caller's promise.
-        unsafe { self.launch(Variant::BeginGuard, 1) }
+        unsafe { self.launch(Variant::BeginGuard) }
     }
 
-    /// Queues one of the call's steps. The first that communicates takes the gather along, in one
+    /// Queues the whole exchange, if the call is one whose pieces carry trailers, and returns where
+    /// the result will lie.
+    ///
+    /// # Safety
+    /// As for `begin`, which must come first.
+    pub unsafe fn exchange_with_trailers(&mut self, call: &Call) -> Result<Option<u64>> {
+        if self.params.sent.count == 0 {
+            return Ok(None);
+        }
+        self.has_sent_record = true;
+        // SAFETY: the caller's promise, and the steps use only the staging buffer.
+        let queue = &mut |step| unsafe { self.on.queue(step, self.stream) };
+        trailer::exchange(&self.params, call, queue).map(|()| Some(self.params.received.staged))
+    }
+
+    /// Queues one of any other call's steps. The first that communicates takes the gather along, in one
     /// NCCL group and so in one kernel.
     ///
     /// # Safety
@@ -68,10 +86,10 @@ impl<'a> Guard<'a> {
         // SAFETY: the caller's promise.
         let queue = |step| unsafe { on.queue(step, stream) };
         let ends_exchange = !step.is_local() && !step.continues_group();
-        if self.has_gathered || !ends_exchange {
+        if self.has_sent_record || !ends_exchange {
             return queue(step);
         }
-        self.has_gathered = true;
+        self.has_sent_record = true;
         // An open group would swallow the host program's next NCCL calls on this thread.
         match step {
             Step::GroupEnd => queue(gather).and(queue(step)),
@@ -87,10 +105,10 @@ impl<'a> Guard<'a> {
     pub unsafe fn end(self) -> Result<()> {
         // SAFETY: the caller's promise.
         unsafe {
-            if !self.has_gathered {
+            if !self.has_sent_record {
                 self.on.queue(self.gather(), self.stream)?;
             }
-            self.launch(Variant::EndGuard, BLOCK_WARPS)
+            self.launch(Variant::EndGuard)
         }
     }
 
@@ -104,8 +122,8 @@ impl<'a> Guard<'a> {
 
     /// # Safety
     /// As for `begin`.
-    unsafe fn launch(&self, variant: Variant, block_warps: u32) -> Result<()> {
-        let grid = Grid { blocks: 1, height: 1, block_warps, cluster_blocks: 1 };
+    unsafe fn launch(&self, variant: Variant) -> Result<()> {
+        let grid = Grid { blocks: 1, height: 1, block_warps: BLOCK_WARPS, cluster_blocks: 1 };
         // SAFETY: the caller's promise, and the communicator owns the state and the page.
         unsafe { self.on.module.launch(Kernel::of(variant), &self.params, grid, self.stream) }
     }

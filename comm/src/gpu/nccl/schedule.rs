@@ -36,6 +36,7 @@ pub(super) enum Step {
         root: usize,
     },
     AllGather(Transfer),
+    AllToAll(Transfer),
     Broadcast {
         transfer: Transfer,
         root: usize,
@@ -167,10 +168,10 @@ impl Scheduler {
 
         // These take a full tensor as one buffer. The others send and receive each piece by itself.
         let is_packed = matches!(collective, Collective::AllGather | Collective::ReduceScatter(_));
-        let is_scattered = call.outer > 1 || (is_packed && !call.group.is_ascending());
+        let is_scattered = call.is_strided() || (is_packed && !call.group.is_ascending());
         // Any member may have to stage a reduction, for its alignment.
         let reduces = collective.reduce_op().is_some();
-        let may_stage = reduces || (is_scattered && (splits || joins));
+        let may_stage = reduces || is_scattered;
         let chunk = if may_stage { fitting } else { call.piece_bytes().max(1) };
         let is_cut = is_packed && call.piece_bytes() > chunk;
 
