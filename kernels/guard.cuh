@@ -4,9 +4,10 @@
 // at all members' records, and poisons the outputs unless they are equal and the channel is well. A
 // member that has failed writes no record, so the others get an old one. Each kernel is one block.
 //
-// NCCL gathers the records beside the data. For a small call that would be most of the time, so there
-// each piece is copied to the staging buffer and gets the record as a *trailer*, one element for each
-// bit. A trailer that is moved comes out as it went in, and one that is summed N times as large.
+// NCCL gathers the records beside the data. For a small call that would be most of the time, so
+// there each piece is copied to the staging buffer and gets the record as a *trailer*, one element
+// for each bit. A trailer that is moved comes out as it went in, and one that is summed N times as
+// large.
 #pragma once
 
 #include <cstddef>
@@ -57,7 +58,8 @@ MDTRT_INLINE void copy_staged(const GuardParams& p, const StagedPieces& pieces) 
   }
 }
 
-// Calls `body(word, due)` for each word of the trailers of `pieces`, with what it holds for `record`.
+// Calls `body(word, due)` for each word of the trailers of `pieces`, with what it holds for
+// `record`.
 template <class Body>
 MDTRT_INLINE void each_trailer_word(const GuardParams& p, const StagedPieces& pieces,
                                     uint64_t record, Body body) {
@@ -81,7 +83,8 @@ MDTRT_INLINE void fail_guard(const GuardParams& p, uint32_t fault) {
 }
 
 // The other call may be sending from the staging buffer, with a record that its peers will accept.
-// So this one's later kernels must wait until it has ended, or until those have heard of the failure.
+// So this one's later kernels must wait until it has ended, or until those have heard of the
+// failure.
 MDTRT_INLINE void give_way(const GuardParams& p) {
   constexpr uint64_t kLongestNs = 1'000'000'000;
   fail_guard(p, FAULT_IN_USE);

@@ -7,10 +7,10 @@
 //
 // Every 64-bit word says by itself whether it is new: its lowest bit is a *phase bit* that flips
 // each time that mailbox slot is written. The bits that the phase bits displace travel in a *line
-// header* beside the line, with phase bits of its own, along with the call's header hash. So every bit
-// pattern can be sent, nothing is ever cleared, there is no counter to wrap, and no word's arrival
-// says anything about another's, which is why no fence is needed. A lane that lies beyond the end
-// of a short line sends nothing, so each lane keeps its own phase bits.
+// header* beside the line, with phase bits of its own, along with the call's header hash. So every
+// bit pattern can be sent, nothing is ever cleared, there is no counter to wrap, and no word's
+// arrival says anything about another's, which is why no fence is needed. A lane that lies beyond
+// the end of a short line sends nothing, so each lane keeps its own phase bits.
 //
 // A step sends every member at least a line header, even with no line. Receiving it proves that the
 // member has finished reading the step before, so the next step may overwrite that half. It also

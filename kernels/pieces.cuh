@@ -10,8 +10,7 @@ namespace mdtrt {
 
 template <Alignment kAlignment>
 MDTRT_INLINE void run_pieces(const PiecesParams& p) {
-  // Pieces are contiguous, and start and end on a vector.
-  constexpr bool kSimple = kAlignment != Alignment::kNone;
+  constexpr bool kAligned = kAlignment != Alignment::kNone;
   const uint32_t lines_per_rank = p.route.lines_per_rank;
   const uint32_t lines_per_rank_bits = __ffs(lines_per_rank) - 1;
   const uint32_t stride = gridDim.x * block_warps() * lines_per_rank;
@@ -30,16 +29,19 @@ MDTRT_INLINE void run_pieces(const PiecesParams& p) {
       for (uint32_t i = 0; i < SLOTS; ++i) {
         const uint32_t position = i >> lines_per_rank_bits, nth = i & (lines_per_rank - 1);
         if (!has(slots, i) || tile.left(nth) <= 0) continue;
+        const uint64_t at = tile.offset(nth);
         access(i, tile.left(nth),
-               kSimple ? Cursor{region.address + position * region.piece_stride + tile.offset(nth)}
-                       : cursor_at(region, position, tile.offset(nth)));
+               kAlignment == Alignment::kNone ? cursor_at(region, position, at)
+               : kAlignment == Alignment::kRuns
+                   ? Cursor{address_in_runs(region, position, at)}
+                   : Cursor{region.address + position * region.piece_stride + at});
       }
     };
 
     Slots values = {};
     const uint32_t read = same_for_all && p.sent_slots ? low_bits(lines_per_rank) : p.sent_slots;
     visit(p.input, read, [&](uint32_t i, int32_t left, Cursor from) {
-      values[i] = kSimple ? load_once(from.address) : load_bytes(from, left);
+      values[i] = kAligned ? load_once(from.address) : load_bytes(from, left);
     });
     if (same_for_all) repeat(values, lines_per_rank);
 
@@ -54,7 +56,7 @@ MDTRT_INLINE void run_pieces(const PiecesParams& p) {
     }
 
     visit(p.output, p.stored_slots, [&](uint32_t i, int32_t left, Cursor to) {
-      if (kSimple) {
+      if (kAligned) {
         global<Vector>(to.address) = values[i];
       } else {
         store_bytes(to, left, values[i]);

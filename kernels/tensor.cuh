@@ -34,6 +34,12 @@ MDTRT_INLINE Cursor cursor_at(const Region& region, uint32_t position, uint64_t 
           region.run_stride - region.run};
 }
 
+// The same for a vector that lies within one run, with a multiplication for the division.
+MDTRT_INLINE uint64_t address_in_runs(const Region& region, uint32_t position, uint64_t byte) {
+  const uint64_t gaps = __umul64hi(byte, region.run_inverse) * (region.run_stride - region.run);
+  return region.address + position * region.piece_stride + byte + gaps;
+}
+
 // Reads up to a vector, and pads it with zeros.
 __device__ __noinline__ Vector load_bytes(Cursor cursor, int64_t count) {
   if (count >= VECTOR_BYTES && cursor.at_whole_vector()) return global<Vector>(cursor.address);
@@ -66,7 +72,7 @@ MDTRT_INLINE void write_token(uint64_t token) {
 }
 
 // What a kernel may assume about where tensors start and end.
-enum class Alignment { kNone, kVectors, kTiles };
+enum class Alignment { kNone, kRuns, kVectors, kTiles };
 
 // One lane's part of a warp's *tile*: consecutive lines of a contiguous tensor, which may end
 // early.

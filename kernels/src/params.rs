@@ -204,6 +204,8 @@ pub struct Region {
     /// 0 if a piece is contiguous.
     pub run: u64,
     pub run_stride: u64,
+    /// 2^64 / `run`, rounded up. Only the kernel for aligned runs reads it.
+    pub run_inverse: u64,
 }
 
 /// A collective without a norm.

@@ -7,6 +7,9 @@ use crate::params::Element;
 pub enum Alignment {
     /// Nothing.
     None,
+    /// Every run of every piece starts and ends on 16 bytes, and a piece's length times a run's is
+    /// below 2^64.
+    Runs,
     /// Every piece or row of every tensor is contiguous, and starts and ends on 16 bytes.
     Vectors,
     /// Also, the group has this size and is in ascending order, the grid's tiles cover a row exactly
@@ -42,6 +45,7 @@ pub fn variants() -> Vec<Variant> {
     use Variant::*;
     const GROUP_SHAPES: [(u32, u32); 6] = [(2, 1), (2, 2), (2, 4), (4, 1), (4, 2), (8, 1)];
     let mut all = vec![Copy, Add, ToKeys, FromKeys, BeginGuard, EndGuard];
+    all.push(Pieces { two_shot: false, alignment: Alignment::Runs });
     for two_shot in [false, true] {
         let norm = |element, alignment| Norm { element, two_shot, alignment };
         for alignment in [Alignment::None, Alignment::Vectors] {
@@ -103,6 +107,7 @@ impl Alignment {
     fn spelling(self) -> (String, &'static str, String) {
         match self {
             Self::None => ("_unaligned".into(), "Alignment::kNone", "AnyGroupShape".into()),
+            Self::Runs => ("_strided".into(), "Alignment::kRuns", "AnyGroupShape".into()),
             Self::Vectors => (String::new(), "Alignment::kVectors", "AnyGroupShape".into()),
             Self::Tiles { members, lines_per_rank } => {
                 let group = format!("FixedGroupShape<{members}, {lines_per_rank}>");

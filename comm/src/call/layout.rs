@@ -65,9 +65,16 @@ impl CallLayout {
         self.desc.dtype.bytes(self.inner)
     }
 
+    /// For the input and the output, if it is a full tensor, the bytes that each piece has there
+    /// before the next piece's come.
+    pub(crate) fn full_runs(&self) -> [Option<usize>; 2] {
+        let (collective, run) = (self.desc.collective, self.run_bytes());
+        [collective.splits_input().then_some(run), collective.joins_output().then_some(run)]
+    }
+
     /// Whether the pieces of a full tensor interleave.
     pub(crate) fn is_strided(&self) -> bool {
-        self.desc.collective.has_axis() && self.outer > 1
+        self.full_runs().into_iter().flatten().any(|run| run < self.piece_bytes())
     }
 
     /// The output that holds the result in the type of x, before any norm.

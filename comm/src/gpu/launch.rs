@@ -38,8 +38,13 @@ impl Launch {
     }
 
     fn of_pieces(params: PiecesParams, plan: &Plan) -> Self {
-        let are_simple = params.input.run | params.output.run == 0 && is_aligned(params.bytes);
-        let best = if are_simple { Alignment::Vectors } else { Alignment::None };
+        let (runs, bytes) = ([params.input.run, params.output.run], params.bytes);
+        let best = match runs {
+            _ if !is_aligned(runs[0] | runs[1] | bytes) => Alignment::None,
+            [0, 0] => Alignment::Vectors,
+            _ if runs.iter().all(|run| run.checked_mul(bytes).is_some()) => Alignment::Runs,
+            _ => Alignment::None,
+        };
         let kernel = |alignment| Kernel::of(Variant::Pieces { two_shot: plan.two_shot, alignment });
         Self {
             params: Params::Pieces(params),
@@ -123,17 +128,21 @@ pub(super) fn poison_word(dtype: DataType) -> u32 {
     u32::from_ne_bytes([dtype.poison_byte(); 4])
 }
 
-/// Where the pieces of a call's input or output lie, from address 0. Unless the tensor `is_full`,
-/// there is just one.
-pub(super) fn region(layout: &CallLayout, is_full: bool) -> Region {
-    let (piece, run) = (Region::default(), layout.run_bytes() as u64);
-    match (is_full, layout.outer) {
-        (false, _) => piece,
-        (true, ..=1) => Region { piece_stride: run, ..piece },
-        (true, _) => {
-            Region { piece_stride: run, run, run_stride: run * layout.group.size() as u64, ..piece }
+/// Where the pieces of a call's input and of its output lie, from address 0.
+pub(super) fn regions(layout: &CallLayout) -> [Region; 2] {
+    layout.full_runs().map(|run| match run.map(|run| run as u64) {
+        None => Region::default(),
+        Some(run) if run >= layout.piece_bytes() as u64 || layout.piece_bytes() == 0 => {
+            Region { piece_stride: run, ..Region::default() }
         }
-    }
+        Some(run) => Region {
+            piece_stride: run,
+            run,
+            run_stride: run * layout.group.size() as u64,
+            run_inverse: (u64::MAX / run).wrapping_add(1),
+            ..Region::default()
+        },
+    })
 }
 
 /// All but the addresses.
@@ -145,10 +154,11 @@ fn pieces_params(layout: &CallLayout, route: Route) -> PiecesParams {
     let (own, all) = (slots_at(route.position), (1 << (route.members * route.lines_per_rank)) - 1);
     let senders = collective.sole_sender().map_or(all, slots_of);
     let receivers = collective.sole_receiver().map_or(all, slots_of);
+    let [input, output] = regions(layout);
     PiecesParams {
         route,
-        input: region(layout, collective.splits_input()),
-        output: region(layout, collective.joins_output()),
+        input,
+        output,
         bytes: layout.piece_bytes() as u64,
         sent_slots: if senders & own != 0 { receivers } else { 0 },
         received_slots: if receivers & own != 0 { senders } else { 0 },

@@ -56,8 +56,8 @@ impl HostTransport {
                 let data = if rank == self.rank { &mut own } else { &mut outgoing };
                 data.clear();
                 if collective.sends(self.rank) && collective.receives(rank) {
-                    let position = collective.splits_input().then_some(position);
-                    runs(call, position, &step).for_each(|run| data.extend(&input[run]));
+                    runs(call, call.full_runs()[0], position, &step)
+                        .for_each(|run| data.extend(&input[run]));
                 }
                 mesh.send(index, &message, data);
             }
@@ -127,7 +127,7 @@ fn combine(call: &Call, parts: &[&[u8]], step: Range<usize>, output: &mut [u8]) 
         numbers::reduce(op, dtype, parts, &mut output[step]);
     } else {
         for (position, mut part) in parts.iter().copied().enumerate() {
-            for run in runs(call, collective.joins_output().then_some(position), &step) {
+            for run in runs(call, call.full_runs()[1], position, &step) {
                 let (head, rest) = part.split_at(run.len());
                 output[run].copy_from_slice(head);
                 part = rest;
@@ -136,14 +136,16 @@ fn combine(call: &Call, parts: &[&[u8]], step: Range<usize>, output: &mut [u8]) 
     }
 }
 
-/// Where the bytes `step` of a piece lie: at `position` in a full tensor, or else in a lone piece.
+/// Where the bytes `step` of a piece lie: at `position` in a full tensor with this run, or else in a
+/// lone piece.
 fn runs(
     call: &Call,
-    position: Option<usize>,
+    full_run: Option<usize>,
+    position: usize,
     step: &Range<usize>,
 ) -> impl Iterator<Item = Range<usize>> + use<> {
-    let (width, pieces, position) = match position {
-        Some(position) => (call.run_bytes(), call.group.size(), position),
+    let (width, pieces, position) = match full_run {
+        Some(run) => (run, call.group.size(), position),
         None => (call.piece_bytes(), 1, 0),
     };
     let Range { start: mut next, end } = *step;

@@ -13,7 +13,7 @@ use crate::rank::Rank;
 use crate::{norm, reference};
 
 /// The shape of a piece, and the axis.
-const SHAPES: [(&[usize], isize); 9] = [
+const SHAPES: [(&[usize], isize); 11] = [
     (&[0, 4], 0),
     (&[3, 0], 0),
     (&[1], 0),
@@ -23,6 +23,8 @@ const SHAPES: [(&[usize], isize); 9] = [
     (&[3, 2, 64], -2),
     (&[2, 3, 701], 2),
     (&[300, 1], 1),
+    (&[700, 16], 1),
+    (&[2, 45, 3, 48], 2),
 ];
 
 /// `oneshot_bytes` that force one-shot and two-shot.
@@ -58,6 +60,7 @@ pub fn table(transport: Transport, members: &[u32]) -> Vec<Case> {
         let length = whole_bytes / n / dtype.bytes(1);
         match (kind + n) % 2 {
             0 => add(dtype, &[length / 16 * 16], 0, false),
+            _ if kind % 3 == 0 => add(dtype, &[length / 7 / 48, 7 * 48], 1, false),
             _ => add(dtype, &[7, (length / 7) | 1], 1, true),
         }
     }

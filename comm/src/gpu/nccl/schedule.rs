@@ -8,7 +8,7 @@ use std::ops::Range;
 
 use mdtrt_kernels::{CopyParams, MapParams, Region, VECTOR_BYTES, Variant};
 
-use crate::gpu::launch::{combine, element, region};
+use crate::gpu::launch::{combine, element, regions};
 use crate::{Call, Collective, DataType, Operand, ReduceOp, Result};
 
 /// What a member queues. A `root` or `peer` is a member index.
@@ -175,15 +175,16 @@ impl Scheduler {
         let chunk = if may_stage { fitting } else { call.piece_bytes().max(1) };
         let is_cut = is_packed && call.piece_bytes() > chunk;
 
-        let side = |operand, is_full: bool, offset: usize| {
-            let tensor = Region { address: call.address(operand), ..region(call, is_full) };
+        let side = |operand, region, is_full: bool, offset: usize| {
+            let tensor = Region { address: call.address(operand), ..region };
             let is_askew = reduces && !tensor.address.is_multiple_of(width as u64);
             let is_staged = is_askew || needs_keys(call) || (is_full && (is_scattered || is_cut));
             let staged = is_staged.then_some(self.staging.start + offset as u64);
             Side { tensor, pieces: pieces(is_full), staged, growth }
         };
-        let output = side(call.result(), joins, pieces(splits) * fitting * growth);
-        (chunk, side(Operand::X, splits, 0), output)
+        let [input, output] = regions(call);
+        let output = side(call.result(), output, joins, pieces(splits) * fitting * growth);
+        (chunk, side(Operand::X, input, splits, 0), output)
     }
 
     fn exchange(
