@@ -229,8 +229,11 @@ impl Fields {
 
     /// Those that a state holds.
     pub(crate) fn saved(&self) -> impl Iterator<Item = (&'static FieldSpec, &Value)> {
-        self.iter()
-            .filter(|(spec, value)| spec.is_saved_at_default || spec.fixed_default() != Some(value))
+        self.iter().filter(|&(spec, value)| match &spec.absent {
+            _ if spec.is_saved_at_default => true,
+            Absent::Derive(_, derive) => derive("", self) != *value,
+            _ => spec.fixed_default() != Some(value),
+        })
     }
 
     /// Whether the operation has this flag, and it is 1.

@@ -76,6 +76,13 @@ pub(crate) static AXIS: FieldSpec = FieldSpec::new(
     Kind::Integer(-(MAX_DIMS as i32), MAX_DIMS as i32 - 1),
     Absent::Use(Value::Integer(0)),
 );
+pub(crate) static CONCAT_AXIS: FieldSpec = FieldSpec::new(
+    "concat_axis",
+    "the axis along which the pieces that arrive are joined",
+    Kind::Integer(-(MAX_DIMS as i32), MAX_DIMS as i32 - 1),
+    Absent::Derive("`axis`", |_, fields| Value::Integer(fields.integer(&AXIS))),
+)
+.saved_if_set();
 pub(crate) static EPSILON: FieldSpec =
     FieldSpec::new("epsilon", "added to the mean square", Kind::NonNegativeFloat, Absent::Refuse);
 pub(crate) static WEIGHT_OFFSET: FieldSpec = FieldSpec::new(

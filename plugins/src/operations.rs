@@ -10,7 +10,7 @@ static OPERATIONS: [&Operation; 11] = [
     &plain("AllReduce", &[&REDUCE_OP], |it| Collective::AllReduce(reduce_op(it))),
     &plain("AllGather", &[&AXIS], |_| Collective::AllGather),
     &plain("ReduceScatter", &[&REDUCE_OP, &AXIS], |it| Collective::ReduceScatter(reduce_op(it))),
-    &plain("AllToAll", &[&AXIS], |_| Collective::AllToAll),
+    &plain("AllToAll", &[&AXIS, &CONCAT_AXIS], |_| Collective::AllToAll),
     &plain("Broadcast", &[&ROOT], |it| Collective::Broadcast(it.count(&ROOT))),
     &plain("ReduceToRoot", &[&REDUCE_OP, &ROOT], |it| {
         Collective::ReduceToRoot(reduce_op(it), it.count(&ROOT))

@@ -22,6 +22,8 @@ pub struct CallDesc {
     pub shape: Shape,
     /// The axis that is split or joined, from the front. 0 if there is none.
     pub axis: u8,
+    /// The axis along which pieces are joined, if that is not `axis`.
+    pub concat_axis: Option<u8>,
     /// The work around a sum.
     pub fusion: Fusion,
     /// What members may differ in.
@@ -102,7 +104,7 @@ impl CallDesc {
     /// A call along the first axis, with nothing fused.
     pub fn plain(collective: Collective, dtype: DataType, shape: Shape) -> Self {
         let (fusion, local) = Default::default();
-        Self { collective, dtype, shape, axis: 0, fusion, local }
+        Self { collective, dtype, shape, axis: 0, concat_axis: None, fusion, local }
     }
 
     /// The name of the plugin that makes such a call, with its reduce operation and root.
@@ -156,6 +158,11 @@ impl CallDesc {
             }
             (false, _) if axis == 0 => {}
             _ => return refuse(format!("{} of {dims:?} has no axis {axis}", self.title())),
+        }
+        if let Some(axis) = self.concat_axis
+            && (self.collective != Collective::AllToAll || usize::from(axis) >= dims.len())
+        {
+            return refuse(format!("{} of {dims:?} cannot join along axis {axis}", self.title()));
         }
         if !self.fusion.is_some() {
             return Ok(());

@@ -46,6 +46,7 @@ impl fmt::Display for Header {
         };
         add(*model != 0, format_args!("model {model}"))?;
         add(collective.has_axis(), format_args!("axis {axis}"))?;
+        desc.concat_axis.iter().try_for_each(|it| add(true, format_args!("concat_axis {it}")))?;
         add(fusion.has_bias, format_args!("with a bias"))?;
         if let Some(norm) = fusion.norm {
             add(true, format_args!("epsilon {:?}", norm.epsilon))?;
@@ -140,6 +141,8 @@ mod tests {
                 }
             }
             descs.push(CallDesc { axis: 1, ..descs[descs.len() - 3] });
+            let exchange = CallDesc::plain(Collective::AllToAll, DataType::Fp16, shape);
+            descs.push(CallDesc { concat_axis: Some(1), ..exchange });
             let sum = CallDesc::plain(Collective::SUM, DataType::Fp32, shape);
             for norm in norms.map(Some).into_iter().chain([None]) {
                 for [has_gemm, has_bias] in [[false, false], [false, true], [true, true]] {

@@ -69,7 +69,12 @@ impl CallLayout {
     /// before the next piece's come.
     pub(crate) fn full_runs(&self) -> [Option<usize>; 2] {
         let (collective, run) = (self.desc.collective, self.run_bytes());
-        [collective.splits_input().then_some(run), collective.joins_output().then_some(run)]
+        let joined = self.desc.concat_axis.map_or(run, |from| {
+            let elements = self.desc.shape.dims()[from.into()..].iter().product::<i64>() as usize;
+            let pieces = if from <= self.desc.axis { self.group.size() } else { 1 };
+            self.desc.dtype.bytes(elements / pieces)
+        });
+        [collective.splits_input().then_some(run), collective.joins_output().then_some(joined)]
     }
 
     /// Whether the pieces of a full tensor interleave.

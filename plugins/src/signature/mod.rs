@@ -24,6 +24,7 @@ pub(crate) struct Signature {
     ranks: usize,
     /// As given, so negative if it counts from the end.
     axis: i32,
+    concat_axis: Option<i32>,
     output_type: Option<DataType>,
     /// Whether there is a last input, which is no part of the call.
     pub has_after: bool,
@@ -55,6 +56,7 @@ impl Signature {
             },
             ranks: fields.ranks(&GROUP).len(),
             axis: fields.get(&AXIS).map_or(0, |_| fields.integer(&AXIS)),
+            concat_axis: fields.get(&CONCAT_AXIS).map(|_| fields.integer(&CONCAT_AXIS)),
             output_type: has_gemm.then(|| output_type(fields)).flatten(),
             has_after: fields.is_set(&HAS_AFTER),
         }

@@ -36,6 +36,10 @@ impl Signature {
         if desc.collective.has_axis() {
             desc.axis = axis_in(&desc.shape, "axis", self.axis)?;
         }
+        if let Some(given) = self.concat_axis {
+            let axis = axis_in(&desc.shape, "concat_axis", given)?;
+            desc.concat_axis = Some(axis).filter(|&axis| axis != desc.axis);
+        }
         desc.check_shape(self.ranks)?;
         let mut given = desc.operands().inputs().zip(inputs).skip(1);
         given.try_for_each(|(operand, shape)| check(operand, shape, &desc.shape))
@@ -54,7 +58,9 @@ impl Signature {
             Extent::Result => match (collective.splits_input(), collective.joins_output()) {
                 (true, false) => rules[axis].over = ranks,
                 (false, true) => rules[axis].times = ranks,
-                _ => {}
+                _ => desc.concat_axis.into_iter().for_each(|joined| {
+                    (rules[axis].over, rules[usize::from(joined)].times) = (ranks, ranks);
+                }),
             },
             Extent::Blocks => {
                 rules.last_mut().into_iter().for_each(|it| it.over = NVFP4_BLOCK as i64)

@@ -26,6 +26,7 @@ pub struct Case {
     /// The shape of one member's piece.
     pub dims: Vec<usize>,
     pub axis: isize,
+    pub concat_axis: Option<isize>,
     pub group: Vec<u32>,
     pub tag: u32,
     pub model: u32,
@@ -80,6 +81,7 @@ impl Case {
             dtype,
             dims: dims.into(),
             axis: 0,
+            concat_axis: None,
             group: group.into(),
             tag: 0,
             model: 0,
@@ -158,6 +160,7 @@ impl Case {
             text.extend(collective.reduce_op().map(|op| format!(" reduce_op={op}")));
             text.extend(collective.root().map(|root| format!(" root={root}")));
             text.extend(self.has_axis().then(|| format!(" axis={axis}")));
+            text.extend(self.concat_axis.map(|axis| format!(" concat_axis={axis}")));
         }
         text
     }
@@ -235,7 +238,7 @@ impl fmt::Display for Case {
         self.collective.reduce_op().iter().try_for_each(|op| write!(f, " {op}"))?;
         self.collective.root().iter().try_for_each(|root| write!(f, " root {root}"))?;
         if self.has_axis() {
-            write!(f, " axis {}", self.axis)?;
+            write!(f, " axis {} to {:?}", self.axis, self.concat_axis)?;
         } else if self.has_norm {
             write!(f, " {:?}", self.norm)?;
         }

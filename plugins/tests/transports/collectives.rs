@@ -132,6 +132,37 @@ fn groups_of_one_to_eight(transport: Transport) {
     });
 }
 
+tests!(all_to_all_between_every_two_axes: host, peer, shm, nccl);
+fn all_to_all_between_every_two_axes(transport: Transport) {
+    // Aligned runs, odd ones, a full grid's worth, and nothing.
+    let shapes: [&[usize]; 4] = [&[2, 9, 3, 8], &[3, 1, 5, 7], &[1, 150, 3, 128], &[2, 0, 3, 8]];
+    let check = |rank: &mut Rank, group: &[u32], round: u64| {
+        rank.meet(group);
+        let mut cases = Vec::new();
+        for (dims, axes) in shapes.into_iter().flat_map(|it| (0..16).map(move |axes| (it, axes))) {
+            let (seed, mut case) = (cases.len() as u64, Case::new(AllToAll, Bf16, dims, group));
+            if mix(round, seed) & 1 == 1 {
+                case.group.sort();
+            }
+            let is_skewed = mix(round, seed) & 6 == 0;
+            cases.push(Case {
+                axis: axes / 4,
+                concat_axis: Some(axes % 4 - 4),
+                is_skewed,
+                seed,
+                ..case
+            });
+        }
+        for case in sample(transport, cases, if rank.job.has_processes { 8 } else { 1 }, round) {
+            rank.check(&case);
+        }
+    };
+    match Job::new(transport, 8).has_processes {
+        true => Job::new(transport, 3).run(|rank| check(rank, &[2, 0, 1], 0)),
+        false => Job::new(transport, 8).run(|rank| each_split(rank, check)),
+    }
+}
+
 tests!(ranks_as_processes: host, peer, shm);
 fn ranks_as_processes(transport: Transport) {
     Job::new(transport, 3).in_processes().run(|rank| {

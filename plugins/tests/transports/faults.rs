@@ -67,8 +67,10 @@ fn any_disagreement_shows_both_sides_to_every_rank(transport: Transport) {
         (Case::norm(3, 8192, ALL), small.clone()),
     ];
     // The same for fields, with what the error says of rank 1's.
+    let exchange = shaped(AllToAll, &[2, 6], 0);
     let fields = [
         ((shaped(AllGather, &[1, 6], 0), shaped(AllGather, &[1, 6], 1)), "axis 1"),
+        ((exchange.clone(), Case { concat_axis: Some(1), ..exchange }), "concat_axis 1"),
         ((small.clone(), Case { model: 5, ..small.clone() }), "model 5"),
         (fused(Norm { has_bias: true, ..norm.norm }), "with a bias"),
         (fused(Norm { epsilon: Some(0.5), ..norm.norm }), "epsilon 0.5"),

@@ -35,11 +35,18 @@ pub fn expected(case: &Case, rank: u32) -> Vec<u8> {
     let me = case.group.iter().position(|&member| member == rank).unwrap();
     let (outer, inner) = case.dims.split_at(if case.has_axis() { case.axis_index() } else { 0 });
     let [outer, inner] = [outer, inner].map(|dims| dims.iter().product::<usize>());
+    // An element's index in its piece says where it comes from, whichever axis joins the pieces.
+    let split_run = inner;
+    let joined = case.concat_axis.map(|axis| axis.rem_euclid(case.dims.len() as isize) as usize);
+    let [outer, inner] = joined.map_or([outer, inner], |axis| {
+        [&case.dims[..axis], &case.dims[axis..]].map(|dims| dims.iter().product())
+    });
     let pieces = if collective.joins_output() { n } else { 1 };
     let runs = (0..outer).flat_map(|row| (0..pieces).map(move |piece| (row, piece)));
     let run = |(row, piece): (usize, usize)| {
         (0..inner).map(move |column| {
-            let (all, mine) = (row * inner + column, (row * n + me) * inner + column);
+            let all = row * inner + column;
+            let mine = (all / split_run * n + me) * split_run + all % split_run;
             match collective {
                 ReduceToRoot(_, root) | GatherToRoot(root) if root != rank => 0,
                 AllReduce(op) | ReduceToRoot(op, _) => reduce(case, op, all),
