@@ -37,8 +37,6 @@ impl TensorDesc {
 #[cold]
 fn unsupported(type_code: i32) -> Error {
     let name = match type_code {
-        4 => "bool".into(),
-        5 => "uint8".into(),
         9 => "int4".into(),
         11 => "e8m0".into(),
         code => format!("number {code}"),

@@ -14,6 +14,8 @@ NUMPY_TYPES: dict[str, np.dtype[Any]] = {
     "bf16": np.dtype(ml_dtypes.bfloat16),
     "fp8": np.dtype(ml_dtypes.float8_e4m3fn),
     "fp4": np.dtype(ml_dtypes.float4_e2m1fn),
+    "bool": np.dtype(np.bool_),
+    "uint8": np.dtype(np.uint8),
     "int8": np.dtype(np.int8),
     "int32": np.dtype(np.int32),
     "int64": np.dtype(np.int64),

@@ -21,6 +21,8 @@ _TYPE_CODES = {
     "fp16": 1,
     "int8": 2,
     "int32": 3,
+    "bool": 4,
+    "uint8": 5,
     "fp8": 6,
     "bf16": 7,
     "int64": 8,

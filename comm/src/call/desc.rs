@@ -127,7 +127,7 @@ impl CallDesc {
         let takes = |dtype: DataType| {
             dtype.is_float()
                 || (dtype.is_integer() && !floats_only)
-                || (dtype == DataType::Fp8 && op.is_none())
+                || (dtype != DataType::Fp4 && op.is_none())
         };
         if takes(self.dtype) {
             return Ok(());

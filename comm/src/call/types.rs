@@ -18,6 +18,10 @@ pub enum DataType {
     Int8 = 2,
     /// Signed, 32 bits.
     Int32 = 3,
+    /// One byte, 0 or 1. It can be moved but not reduced.
+    Bool = 4,
+    /// Unsigned, 8 bits. It can be moved but not reduced.
+    Uint8 = 5,
     /// E4M3. It can be moved but not reduced.
     Fp8 = 6,
     /// bfloat16.
@@ -30,7 +34,7 @@ pub enum DataType {
 
 impl DataType {
     /// Every type.
-    pub const ALL: [Self; 8] = [
+    pub const ALL: [Self; 10] = [
         Self::Fp32,
         Self::Fp16,
         Self::Bf16,
@@ -38,6 +42,8 @@ impl DataType {
         Self::Int32,
         Self::Int64,
         Self::Fp8,
+        Self::Bool,
+        Self::Uint8,
         Self::Fp4,
     ];
 
@@ -55,6 +61,8 @@ impl DataType {
             Self::Int8 => "int8",
             Self::Int32 => "int32",
             Self::Int64 => "int64",
+            Self::Bool => "bool",
+            Self::Uint8 => "uint8",
             Self::Fp8 => "fp8",
             Self::Fp4 => "fp4",
         }
@@ -64,7 +72,7 @@ impl DataType {
     pub fn bytes(self, elements: usize) -> usize {
         match self {
             Self::Fp4 => elements.div_ceil(2),
-            Self::Int8 | Self::Fp8 => elements,
+            Self::Int8 | Self::Fp8 | Self::Bool | Self::Uint8 => elements,
             Self::Fp16 | Self::Bf16 => elements.saturating_mul(2),
             Self::Fp32 | Self::Int32 => elements.saturating_mul(4),
             Self::Int64 => elements.saturating_mul(8),
@@ -76,7 +84,7 @@ impl DataType {
         matches!(self, Self::Fp32 | Self::Fp16 | Self::Bf16)
     }
 
-    /// Whether this is an integer type.
+    /// Whether this is one of the integers that mdtrt computes with.
     pub fn is_integer(self) -> bool {
         matches!(self, Self::Int8 | Self::Int32 | Self::Int64)
     }

@@ -200,8 +200,10 @@ pub(super) fn element(dtype: DataType) -> Element {
         DataType::Bf16 => Element::Bf16,
         DataType::Int32 => Element::Int32,
         DataType::Int64 => Element::Int64,
-        // The last two only move.
-        DataType::Int8 | DataType::Fp8 | DataType::Fp4 => Element::Int8,
+        // All but the first only move.
+        DataType::Int8 | DataType::Bool | DataType::Uint8 | DataType::Fp8 | DataType::Fp4 => {
+            Element::Int8
+        }
     }
 }
 

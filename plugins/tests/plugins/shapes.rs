@@ -17,6 +17,8 @@ fn on_three_ranks(text: &str, inputs: &str) -> mdtrt_comm::Result<Vec<TensorDesc
 fn outputs_follow_from_inputs() {
     let cases = [
         ("AllReduce reduce_op=max", "int64:", "int64:"),
+        ("AllGather", "bool:2", "bool:6"),
+        ("Broadcast", "uint8:2", "uint8:2"),
         ("AllGather", "fp8:2,5", "fp8:6,5"),
         ("AllGather axis=-1", "int8:-1,5", "int8:-1,15"),
         ("AllGather", "fp16:-1,5", "fp16:-1,5"),
@@ -83,6 +85,8 @@ fn bad_inputs_are_named() {
         ("ScatterFromRoot axis=1", "fp32:-1,7", "length 7, which does not divide"),
         ("ReduceScatter reduce_op=sum", "fp32:4", "length 4, which does not divide"),
         ("AllReduce reduce_op=avg", "int32:2", "does not support int32"),
+        ("AllReduce reduce_op=max", "bool:2", "does not support bool"),
+        ("AllReduce reduce_op=sum", "uint8:2", "does not support uint8"),
         ("AllReduce reduce_op=sum", "fp8:2", "does not support fp8"),
         (NORM, "int32:4 int32:4 int32:4", "does not support int32"),
         (NORM, "fp32: fp32: fp32:", "x is a scalar"),
@@ -105,8 +109,7 @@ fn bad_inputs_are_named() {
 
 #[test]
 fn bad_tensors_are_named() {
-    assert_fails(TensorDesc::new(4, &[1]), "type bool is not supported");
-    assert_fails(TensorDesc::new(5, &[1]), "type uint8 is not supported");
+    assert_fails(TensorDesc::new(9, &[1]), "type int4 is not supported");
     assert_fails(TensorDesc::new(-7, &[1]), "type number -7");
     assert_fails(TensorDesc::new(0, &[1; 9]), "9 dimensions");
     assert_fails(TensorDesc::new(0, &[2, -2]), "negative dimension");

@@ -204,7 +204,7 @@ fn encode(bytes: usize, Reduction { dtype, op }: Reduction) -> (usize, c_int, c_
         DataType::Fp16 => 6,
         DataType::Fp32 => 7,
         DataType::Bf16 => 9,
-        DataType::Fp8 | DataType::Fp4 => unreachable!("the channel refuses to reduce {dtype}"),
+        _ => unreachable!("no call reduces {dtype}"),
     };
     let op = match op {
         ReduceOp::Sum => 0,
