@@ -1,4 +1,4 @@
-// The fused all-reduce, bias, residual, RMSNorm and quantisation.
+// The fused all-reduce, bias, gate, residual, RMSNorm or LayerNorm, and quantisation.
 //
 // The blocks along x, which form a cluster, take a row at a time, and each warp a tile of that row.
 // A row that fits in their registers is read once. A wider one takes several passes, and is read
@@ -8,12 +8,13 @@
 #include "link.cuh"
 #include "quantize.cuh"
 #include "reduce.cuh"
-#include "row_sum.cuh"
+#include "row_stats.cuh"
 #include "tensor.cuh"
 
 namespace mdtrt {
 
-template <class T, class Algorithm, Alignment kAlignment>
+// Most calls are a plain RMSNorm, so only a *modulated* kernel has the instructions for the rest.
+template <class T, class Algorithm, Alignment kAlignment, bool kIsModulated>
 class FusedNorm {
  public:
   MDTRT_INLINE explicit FusedNorm(const NormParams& p)
@@ -26,7 +27,7 @@ class FusedNorm {
   MDTRT_INLINE void run() {
     const uint32_t stride = gridDim.y;
     const bool one_pass = GroupShape::kIsFixed || pass_lines_ >= p_.row_lines;
-    tile_of(0).prefetch_lines(p_.weight);
+    tile_of(0).prefetch_lines(p_.weight.address);
     wait_for_previous_kernel();
     link_.open();
     if (p_.quant != QuantKind::None) scale_ = load_scale();
@@ -36,21 +37,22 @@ class FusedNorm {
       const uint64_t next_at = row + stride < p_.rows ? row_at + stride * p_.row_bytes : 0;
       Slots values, weights;
       uint32_t pass = 0;
+      if (kIsModulated) enter_batch(row);
       do {
         add_residual(tile_of(pass), row, next_at, values);
         // Here, so that the load overlaps the sum across warps.
         load_weights(tile_of(pass), weights);
-        add_squares(pass, values);
+        stats_.add(p_, values, tile_of(pass), {pass, pass_lines_, tile_start_, tile_lines_});
       } while (!one_pass && (pass += pass_lines_) < p_.row_lines);
 
-      const float inverse = rsqrtf(fmaf(squares_.take(), p_.inverse_hidden, p_.epsilon));
+      const RowStats stats = stats_.take(p_);
       pass = 0;
       do {
         if (!one_pass) {
           tile_of(pass).template load_lines<kLines>(p_.new_residual + row_at, values);
           load_weights(tile_of(pass), weights);
         }
-        store_output(tile_of(pass), row_at, values, weights, inverse);
+        store_output(tile_of(pass), row_at, values, weights, stats);
       } while (!one_pass && (pass += pass_lines_) < p_.row_lines);
     }
     link_.close();
@@ -73,7 +75,7 @@ class FusedNorm {
   }
 
   MDTRT_INLINE void load_weights(const RowTile& tile, Slots& weights) const {
-    tile.template load_lines<kLines>(p_.weight, weights, true);
+    tile.template load_lines<kLines>(row_of(p_.weight), weights, true);
   }
 
   // Leaves the tile of the new residual in `values` and in memory.
@@ -90,10 +92,21 @@ class FusedNorm {
     Algorithm::all_reduce(link_, values, tile.lane_lines(), rotation, sum, [&] {
       tile.template load_lines<kLines>(p_.residual + row_at, residual);
       if (next_at) tile.prefetch_lines(p_.input + next_at);
+      if (kIsModulated) bring_near(p_.gate, tile), bring_near(p_.shift, tile);
     });
     if (p_.bias) {
 #pragma unroll
       for (uint32_t i = 0; i < kLines; ++i) values[i] = T::add(values[i], tile.load(p_.bias, i));
+    }
+    if (kIsModulated && p_.gate.address) {
+#pragma unroll
+      for (uint32_t i = 0; i < kLines; ++i) {
+        Values sum = T::widen(values[i]);
+        const Values gate = load(p_.gate, tile, i);
+#pragma unroll
+        for (int j = 0; j < T::kCount; ++j) sum.at[j] *= gate.at[j];
+        values[i] = T::round(sum);
+      }
     }
 #pragma unroll
     for (uint32_t i = 0; i < kLines; ++i) {
@@ -102,32 +115,46 @@ class FusedNorm {
     }
   }
 
-  MDTRT_INLINE void add_squares(uint32_t pass, const Slots& values) {
-    const uint32_t lines = tile_of(pass).lines();
-    float terms[kLines] = {};
-#pragma unroll
-    for (uint32_t i = 0; i < kLines; ++i) {
-      if (i >= lines) break;
-#pragma unroll
-      for (float value : T::widen(values[i]).at) terms[i] = fmaf(value, value, terms[i]);
-    }
-    squares_.add(terms, tile_start_, tile_lines_, pass, pass_lines_);
+  // Where the row of `parameter` that goes with the current batch entry lies.
+  MDTRT_INLINE uint64_t row_of(const NormParameter& parameter) const {
+    if (!kIsModulated || !parameter.is_per_batch) return parameter.address;
+    return parameter.address + (batch_at_ << parameter.is_wide);
   }
 
-  MDTRT_INLINE Values wide_weight(const RowTile& tile, uint32_t line) const {
-    Values weight;
+  MDTRT_INLINE void enter_batch(uint64_t row) {
+    if (!(p_.weight.is_per_batch | p_.shift.is_per_batch | p_.gate.is_per_batch)) return;
+    const bool is_small = (row | p_.batch_rows) >> 32 == 0;
+    batch_at_ =
+        p_.row_bytes * (is_small ? uint32_t(row) / uint32_t(p_.batch_rows) : row / p_.batch_rows);
+  }
+
+  // There are too few registers to hold it while the sum is under way.
+  MDTRT_INLINE void bring_near(const NormParameter& parameter, const RowTile& tile) const {
+    if (parameter.address)
+      tile.template prefetch_near_lines<kLines>(row_of(parameter), parameter.is_wide);
+  }
+
+  MDTRT_INLINE Values load_wide(uint64_t address, const RowTile& tile, uint32_t line) const {
+    Values wide;
 #pragma unroll
     for (int i = 0; i < T::kCount / Fp32::kCount; ++i) {
       const int32_t skipped = i * VECTOR_BYTES;
-      const Vector part = RowTile::load_at(p_.weight + 2 * tile.offset(line) + skipped,
+      const Vector part = RowTile::load_at(address + 2 * tile.offset(line) + skipped,
                                            2 * tile.left(line) - skipped);
-      memcpy(weight.at + i * Fp32::kCount, &part, sizeof(part));
+      memcpy(wide.at + i * Fp32::kCount, &part, sizeof(part));
     }
-    return weight;
+    return wide;
+  }
+
+  MDTRT_INLINE Values load(const NormParameter& parameter, const RowTile& tile,
+                           uint32_t line) const {
+    const uint64_t address = row_of(parameter);
+    return kElementBytes == 2 && parameter.is_wide ? load_wide(address, tile, line)
+                                                   : T::widen(tile.load(address, line));
   }
 
   MDTRT_INLINE void store_output(const RowTile& tile, uint64_t row_at, Slots& values,
-                                 const Slots& weights, float inverse) const {
+                                 const Slots& weights, RowStats stats) const {
     const auto each_line = [&](auto body) {
 #pragma unroll
       for (uint32_t i = 0; i < kLines; ++i) {
@@ -139,12 +166,18 @@ class FusedNorm {
       Values y = T::widen(values[i]);
 #pragma unroll
       for (int j = 0; j < T::kCount; ++j) {
-        y.at[j] = y.at[j] * inverse * (p_.weight_offset + weight.at[j]);
+        if (kIsModulated) y.at[j] -= stats.mean;
+        y.at[j] = y.at[j] * stats.inverse_deviation * (p_.weight_offset + weight.at[j]);
+      }
+      if (kIsModulated && p_.shift.address) {
+        const Values shift = load(p_.shift, tile, i);
+#pragma unroll
+        for (int j = 0; j < T::kCount; ++j) y.at[j] += shift.at[j];
       }
       values[i] = T::round(y);
     };
-    if (kElementBytes == 2 && p_.wide_weight) {
-      each_line([&](uint32_t i) { normalise(i, wide_weight(tile, i)); });
+    if (kElementBytes == 2 && p_.weight.is_wide) {
+      each_line([&](uint32_t i) { normalise(i, load_wide(row_of(p_.weight), tile, i)); });
     } else {
       each_line([&](uint32_t i) { normalise(i, T::widen(weights[i])); });
     }
@@ -171,12 +204,14 @@ class FusedNorm {
 
   const NormParams& p_;
   Link<GroupShape> link_;
-  RowSum<kLines> squares_;
+  std::conditional_t<kIsModulated, MeanAndVariance<T, kLines>, MeanSquare<T, kLines>> stats_;
   // In lines: this warp's tile, where it starts in a pass, and what all the row's warps cover.
   const uint32_t tile_lines_;
   const uint32_t tile_start_;
   const uint32_t pass_lines_;
   float scale_ = 1;
+  // Where the current batch entry starts in a parameter that has the type of the data.
+  uint64_t batch_at_ = 0;
 };
 
 }  // namespace mdtrt

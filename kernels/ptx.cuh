@@ -85,6 +85,10 @@ MDTRT_INLINE void prefetch(uint64_t address) {
   asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
 }
 
+MDTRT_INLINE void prefetch_near(uint64_t address) {
+  asm volatile("prefetch.global.L1 [%0];" ::"l"(address));
+}
+
 #if __CUDA_ARCH__ >= 900
 // One request for whole, aligned vectors. All lanes call this together, with the same range.
 MDTRT_INLINE void prefetch_range(uint64_t address, uint32_t bytes) {

@@ -145,6 +145,15 @@ class Tile {
     }
   }
 
+  // Asks L1 for this lane's vectors, of a tensor whose elements are twice as long if `is_wide`.
+  template <uint32_t kLines>
+  MDTRT_INLINE void prefetch_near_lines(uint64_t tensor, uint32_t is_wide) const {
+#pragma unroll
+    for (uint32_t i = 0; i < kLines; ++i) {
+      if (left(i) > 0) prefetch_near(tensor + (offset(i) << is_wide));
+    }
+  }
+
  private:
   uint64_t start_;
   uint64_t at_;

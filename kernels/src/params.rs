@@ -256,6 +256,18 @@ pub struct MapParams {
     pub combine: Combine,
 }
 
+/// A row of values that the norm multiplies or adds: its weight, its shift or its gate.
+#[derive(Clone, Copy, Debug, Default)]
+#[repr(C)]
+pub struct NormParameter {
+    /// 0 if it is absent.
+    pub address: u64,
+    /// Whether it is fp32 beside 16-bit data.
+    pub is_wide: u32,
+    /// Whether it has a row for each [`NormParams::batch_rows`] rows of the data.
+    pub is_per_batch: u32,
+}
+
 /// The fused sum, residual and norm. Tensors are named as in the plugin, and 0 if absent.
 #[derive(Clone, Copy, Debug, Default)]
 #[repr(C)]
@@ -264,7 +276,7 @@ pub struct NormParams {
     pub route: Route,
     pub input: u64,
     pub residual: u64,
-    pub weight: u64,
+    pub weight: NormParameter,
     pub bias: u64,
     pub scale: u64,
     pub output: u64,
@@ -278,13 +290,17 @@ pub struct NormParams {
     pub tile_lines: u32,
     /// By row, modulo the members: how many members further on two-shot's last shares go.
     pub rotations: [u32; SLOTS as usize],
-    /// Whether the weight is fp32 beside 16-bit data.
-    pub wide_weight: u32,
     pub quant: QuantKind,
     /// One over the elements in a row.
     pub inverse_hidden: f32,
     pub epsilon: f32,
     pub weight_offset: f32,
+    /// Whether the row's mean is taken away. Only a modulated kernel reads this and what follows.
+    pub is_centred: u32,
+    pub shift: NormParameter,
+    pub gate: NormParameter,
+    /// At least 1.
+    pub batch_rows: u64,
 }
 
 /// Where the members' records start, by member index, after the [`GuardState`].

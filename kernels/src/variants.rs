@@ -36,8 +36,9 @@ pub enum Variant {
     EndGuard,
     /// A collective without a norm: `PiecesParams`. Only an all-reduce can be `two_shot`.
     Pieces { two_shot: bool, alignment: Alignment },
-    /// The fused norm: `NormParams`.
-    Norm { element: Element, two_shot: bool, alignment: Alignment },
+    /// The fused norm: `NormParams`. Unless it `is_modulated`, it is an RMSNorm with one row of weights,
+    /// no shift and no gate.
+    Norm { is_modulated: bool, element: Element, two_shot: bool, alignment: Alignment },
 }
 
 /// Every kernel that is built.
@@ -47,14 +48,22 @@ pub fn variants() -> Vec<Variant> {
     let mut all = vec![Copy, Add, ToKeys, FromKeys, BeginGuard, EndGuard];
     all.push(Pieces { two_shot: false, alignment: Alignment::Runs });
     for two_shot in [false, true] {
-        let norm = |element, alignment| Norm { element, two_shot, alignment };
+        let norms = |element, alignment| {
+            [false, true].map(|is_modulated| Norm { is_modulated, element, two_shot, alignment })
+        };
         for alignment in [Alignment::None, Alignment::Vectors] {
             all.push(Pieces { two_shot, alignment });
-            all.extend([Element::Fp32, Element::Fp16, Element::Bf16].map(|it| norm(it, alignment)));
+            all.extend(
+                [Element::Fp32, Element::Fp16, Element::Bf16]
+                    .into_iter()
+                    .flat_map(|it| norms(it, alignment)),
+            );
         }
         for (members, lines_per_rank) in GROUP_SHAPES {
             let alignment = Alignment::Tiles { members, lines_per_rank };
-            all.extend([Element::Fp16, Element::Bf16].map(|it| norm(it, alignment)));
+            all.extend(
+                [Element::Fp16, Element::Bf16].into_iter().flat_map(|it| norms(it, alignment)),
+            );
         }
     }
     all
@@ -86,13 +95,15 @@ impl Variant {
                 let (suffix, alignment, _) = alignment.spelling();
                 (format!("{name}{suffix}"), "PiecesParams", format!("run_{name}<{alignment}>(p)"))
             }
-            Self::Norm { element, two_shot, alignment } => {
+            Self::Norm { is_modulated, element, two_shot, alignment } => {
                 let (shots, (suffix, alignment, group)) =
                     (if two_shot { "Two" } else { "One" }, alignment.spelling());
-                let body =
-                    format!("FusedNorm<{element:?}, {shots}Shot<{group}>, {alignment}>(p).run()");
+                let kind = if is_modulated { "modulated_" } else { "" };
+                let body = format!(
+                    "FusedNorm<{element:?}, {shots}Shot<{group}>, {alignment}, {is_modulated}>(p).run()"
+                );
                 (
-                    format!("{shots}_shot_norm_{element:?}{suffix}").to_lowercase(),
+                    format!("{shots}_shot_{kind}norm_{element:?}{suffix}").to_lowercase(),
                     "NormParams",
                     body,
                 )

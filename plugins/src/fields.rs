@@ -83,16 +83,24 @@ pub(crate) static CONCAT_AXIS: FieldSpec = FieldSpec::new(
     Absent::Derive("`axis`", |_, fields| Value::Integer(fields.integer(&AXIS))),
 )
 .saved_if_set();
-pub(crate) static EPSILON: FieldSpec =
-    FieldSpec::new("epsilon", "added to the mean square", Kind::NonNegativeFloat, Absent::Refuse);
+pub(crate) static EPSILON: FieldSpec = FieldSpec::new(
+    "epsilon",
+    "added to the mean square, or to the variance",
+    Kind::NonNegativeFloat,
+    Absent::Refuse,
+);
 pub(crate) static WEIGHT_OFFSET: FieldSpec = FieldSpec::new(
     "weight_offset",
-    "added to each weight; 1 gives Gemma's norm",
+    "added to each weight; 1 gives Gemma's norm, and adaptive LayerNorm",
     Kind::Float,
     Absent::Use(Value::Float(0.0)),
 );
 pub(crate) static HAS_BIAS: FieldSpec =
     flag("has_bias", "1 if a bias is given; each rank adds its own to the rounded sum");
+pub(crate) static HAS_SHIFT: FieldSpec =
+    flag("has_shift", "1 if a shift is given; it is added to y");
+pub(crate) static HAS_GATE: FieldSpec =
+    flag("has_gate", "1 if a gate is given; it multiplies the sum, after the bias").saved_if_set();
 pub(crate) static QUANT: FieldSpec = FieldSpec::new(
     "quant",
     "how y is stored; all but `none` take the input `scale`",

@@ -1,12 +1,12 @@
 //! The operations. Each is a row of `OPERATIONS`: its fields, and the call that they describe.
 
-use mdtrt_comm::{Collective, Error, Result};
+use mdtrt_comm::{Collective, Error, NormKind, Result};
 
 use crate::field::{FieldSpec, Fields};
 use crate::fields::*;
 use crate::raw::{RawField, quoted};
 
-static OPERATIONS: [&Operation; 11] = [
+static OPERATIONS: [&Operation; 12] = [
     &plain("AllReduce", &[&REDUCE_OP], |it| Collective::AllReduce(reduce_op(it))),
     &plain("AllGather", &[&AXIS], |_| Collective::AllGather),
     &plain("ReduceScatter", &[&REDUCE_OP, &AXIS], |it| Collective::ReduceScatter(reduce_op(it))),
@@ -18,13 +18,20 @@ static OPERATIONS: [&Operation; 11] = [
     &plain("GatherToRoot", &[&ROOT, &AXIS], |it| Collective::GatherToRoot(it.count(&ROOT))),
     &plain("ScatterFromRoot", &[&ROOT, &AXIS], |it| Collective::ScatterFromRoot(it.count(&ROOT))),
     &Operation {
-        has_norm: true,
-        ..sum("AllReduceRmsNorm", &[&EPSILON, &WEIGHT_OFFSET, &HAS_BIAS, &QUANT])
+        norm: Some(NormKind::Rms),
+        ..sum("AllReduceRmsNorm", &[&EPSILON, &WEIGHT_OFFSET, &HAS_BIAS, &HAS_GATE, &QUANT])
+    },
+    &Operation {
+        norm: Some(NormKind::Layer),
+        ..sum(
+            "AllReduceLayerNorm",
+            &[&EPSILON, &WEIGHT_OFFSET, &HAS_SHIFT, &HAS_BIAS, &HAS_GATE, &QUANT],
+        )
     },
     &Operation { has_gemm: true, ..sum("GemmAllReduce", &[&OUTPUT_TYPE, &HAS_BIAS]) },
     &Operation {
         has_gemm: true,
-        has_norm: true,
+        norm: Some(NormKind::Rms),
         ..sum("GemmAllReduceRmsNorm", &[&OUTPUT_TYPE, &EPSILON, &WEIGHT_OFFSET, &HAS_BIAS, &QUANT])
     },
 ];
@@ -36,7 +43,7 @@ const fn plain(
     own_fields: OwnFields,
     collective: fn(&Fields) -> Collective,
 ) -> Operation {
-    Operation { name, own_fields, collective, has_gemm: false, has_norm: false }
+    Operation { name, own_fields, collective, has_gemm: false, norm: None }
 }
 
 const fn sum(name: &'static str, own_fields: OwnFields) -> Operation {
@@ -63,7 +70,7 @@ pub struct Operation {
     own_fields: OwnFields,
     pub(crate) collective: fn(&Fields) -> Collective,
     pub(crate) has_gemm: bool,
-    pub(crate) has_norm: bool,
+    pub(crate) norm: Option<NormKind>,
 }
 
 impl Operation {

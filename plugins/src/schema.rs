@@ -4,7 +4,7 @@ use mdtrt_comm::{CallDesc, Collective, DataType, Fusion, Norm, Operand, QuantKin
 use serde_json::{Value as Json, json};
 
 use crate::field::FieldSpec;
-use crate::fields::HAS_BIAS;
+use crate::fields::{HAS_BIAS, HAS_GATE, HAS_SHIFT};
 use crate::{Operation, operations};
 
 /// Every operation, as `mdtrt_schema` describes it.
@@ -32,10 +32,12 @@ fn extreme(operation: &Operation, has_all: bool) -> CallDesc {
     let mut desc = CallDesc::plain(Collective::SUM, DataType::Fp32, Shape::SCALAR);
     let quant = if has_all { QuantKind::Nvfp4 } else { QuantKind::None };
     desc.local.gemm_type = if has_all { DataType::Fp8 } else { DataType::Fp32 };
+    let has = |flag: &FieldSpec| has_all && operation.takes(flag.name);
+    let (has_shift, has_gate) = (has(&HAS_SHIFT), has(&HAS_GATE));
     desc.fusion = Fusion {
         has_gemm: operation.has_gemm,
-        has_bias: has_all && operation.takes(HAS_BIAS.name),
-        norm: operation.has_norm.then_some(Norm { quant, ..Norm::default() }),
+        has_bias: has(&HAS_BIAS),
+        norm: operation.norm.map(|_| Norm { has_shift, has_gate, quant, ..Norm::default() }),
     };
     desc
 }

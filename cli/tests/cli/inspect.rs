@@ -62,7 +62,7 @@ fn json_has_every_field_and_every_problem() {
     let collective = json!({
         "layer": "say \"é\"", "operation": "AllReduceRmsNorm", "world_size": 2, "group": [0, 1],
         "rank": -1, "tag": 9, "channel": 0, "epsilon": 1e-5, "weight_offset": 0.0, "has_bias": 0,
-        "quant": "none", "model": 0, "has_after": 0, "has_token": 0,
+        "quant": "none", "has_gate": 0, "model": 0, "has_after": 0, "has_token": 0,
     });
     assert_eq!(listing["engines"], json!([{"path": "e", "collectives": [collective]}]));
     let expected = [

@@ -4,7 +4,7 @@ use std::fmt;
 
 use serde::{Deserialize, Serialize};
 
-use crate::{Collective, DataType, Error, QuantKind, ReduceOp, Result, Shape};
+use crate::{Collective, DataType, Error, Operands, QuantKind, ReduceOp, Result, Shape};
 
 /// The values that share one NVFP4 block scale.
 pub const NVFP4_BLOCK: usize = 16;
@@ -42,15 +42,27 @@ pub struct Fusion {
     pub norm: Option<Norm>,
 }
 
-/// `r = T(s + residual)` and `y = T(r / sqrt(mean(r²) + epsilon) * (weight_offset + weight))`.
+/// `r = T(residual + T(gate * s))`, and with m the mean of r, or 0 in RMSNorm,
+/// `y = T((r - m) / sqrt(mean((r - m)²) + epsilon) * (weight_offset + weight) + shift)`.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[allow(missing_docs)]
 pub struct Norm {
-    /// Added to the mean square.
+    pub kind: NormKind,
     pub epsilon: Scalar,
-    /// Added to each weight.
     pub weight_offset: Scalar,
+    pub has_shift: bool,
+    pub has_gate: bool,
     /// How y is stored.
     pub quant: QuantKind,
+}
+
+/// RMSNorm, or LayerNorm.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[allow(missing_docs)]
+pub enum NormKind {
+    #[default]
+    Rms,
+    Layer,
 }
 
 /// One member's own part of a description.
@@ -60,8 +72,10 @@ pub struct Local {
     pub gemm_type: DataType,
     /// The length of their rows, or -1 while that is not known.
     pub k: i64,
-    /// Whether the norm's weight is fp32 beside 16-bit data.
-    pub has_wide_weight: bool,
+    /// The norm's parameters that are fp32, whatever the type of x.
+    pub wide: Operands,
+    /// Those that have a row for each entry of the first axis of x.
+    pub per_batch: Operands,
     /// Whether there is an output whose only use is to order later calls.
     pub has_token: bool,
 }
@@ -114,7 +128,8 @@ impl CallDesc {
             return self.collective.to_string();
         }
         let gemm = if has_gemm { "Gemm" } else { "" };
-        format!("{gemm}{}{}", self.collective.name(), norm.map_or("", |_| "RmsNorm"))
+        let norm = norm.map_or("", |norm| ["RmsNorm", "LayerNorm"][norm.kind as usize]);
+        format!("{gemm}{}{}", self.collective.name(), norm)
     }
 
     /// Fails unless the call can compute with its types.
@@ -175,6 +190,10 @@ impl CallDesc {
                 "the last axis of x has length {hidden}, which does not divide into NVFP4's blocks \
                  of {NVFP4_BLOCK}; set `quant` to fp8 or none"
             ));
+        }
+        // A GEMM may be cut into rows, which have no batch.
+        if self.local.per_batch.len() > 0 && (dims.len() < 3 || self.fusion.has_gemm) {
+            return refuse(format!("{} of {dims:?} takes one row of each parameter", self.title()));
         }
         let k = self.local.k;
         if self.has_gemm_scales() && [hidden, k].iter().any(|&it| leaves_rest(it, FP8_MULTIPLE)) {

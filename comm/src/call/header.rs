@@ -50,6 +50,8 @@ impl fmt::Display for Header {
         add(fusion.has_bias, format_args!("with a bias"))?;
         if let Some(norm) = fusion.norm {
             add(true, format_args!("epsilon {:?}", norm.epsilon))?;
+            add(norm.has_shift, format_args!("with a shift"))?;
+            add(norm.has_gate, format_args!("with a gate"))?;
             let offset = norm.weight_offset;
             add(offset.get() != 0.0, format_args!("weight_offset {offset:?}"))?;
             add(norm.quant != QuantKind::None, format_args!("quant {}", norm.quant.name()))?;
@@ -113,7 +115,9 @@ mod tests {
     use std::collections::HashSet;
 
     use super::*;
-    use crate::{Collective, DataType, Fusion, Group, Norm, ReduceOp, Scalar, Shape};
+    use crate::{
+        Collective, DataType, Fusion, Group, Norm, NormKind, Operand, ReduceOp, Scalar, Shape,
+    };
 
     fn descs() -> Vec<CallDesc> {
         // The last two take the most bytes.
@@ -130,6 +134,9 @@ mod tests {
             norm,
             Norm { epsilon: Scalar::new(1e-6), ..norm },
             Norm { weight_offset: Scalar::new(1e-6), ..norm },
+            Norm { kind: NormKind::Layer, ..norm },
+            Norm { has_shift: true, ..norm },
+            Norm { has_gate: true, ..norm },
             Norm { quant: QuantKind::Fp8, ..norm },
             Norm { quant: QuantKind::Nvfp4, ..norm },
         ];
@@ -177,8 +184,8 @@ mod tests {
         let (group, id) = (Group::new(vec![0]).unwrap(), CallId::default());
         let fusion = Fusion { has_gemm: true, has_bias: false, norm: Some(Norm::default()) };
         let sum = CallDesc::plain(Collective::SUM, DataType::Fp32, Shape::new(&[16]).unwrap());
-        let other =
-            Local { gemm_type: DataType::Fp8, k: 32, has_wide_weight: true, has_token: true };
+        let wide = [Operand::Weight].into_iter().collect();
+        let other = Local { gemm_type: DataType::Fp8, k: 32, wide, has_token: true, ..sum.local };
         let [first, second] = [Local::default(), other].map(|local| {
             let desc = CallDesc { fusion, local, ..sum };
             let packed = Packed::new(&CallLayout::new(&desc, &group).unwrap());

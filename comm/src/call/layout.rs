@@ -45,7 +45,10 @@ impl CallLayout {
                 Extent::Result => (outer * inner).saturating_mul(pieces_out),
                 Extent::GemmRows => outer.saturating_mul(k),
                 Extent::GemmWeights => inner.saturating_mul(k),
-                Extent::Row => inner,
+                Extent::NormParameter if local.per_batch.has(operand) => {
+                    shape.dims()[0] as usize * inner
+                }
+                Extent::Row | Extent::NormParameter => inner,
                 Extent::Blocks => elements / NVFP4_BLOCK,
                 Extent::One => 1,
             });
@@ -80,6 +83,12 @@ impl CallLayout {
     /// Whether the pieces of a full tensor interleave.
     pub(crate) fn is_strided(&self) -> bool {
         self.full_runs().into_iter().flatten().any(|run| run < self.piece_bytes())
+    }
+
+    /// The rows that share one row of the norm's parameter `operand`, unless all do.
+    pub(crate) fn batch_rows(&self, operand: Operand) -> Option<usize> {
+        let is_per_batch = self.desc.local.per_batch.has(operand);
+        is_per_batch.then(|| self.outer.checked_div(self.desc.shape.dims()[0] as usize)).flatten()
     }
 
     /// The output that holds the result in the type of x, before any norm.

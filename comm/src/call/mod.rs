@@ -16,7 +16,7 @@ use std::marker::PhantomData;
 use std::ops::{Deref, Range};
 
 pub use collective::Collective;
-pub use desc::{CallDesc, Fusion, Local, NVFP4_BLOCK, Norm, Scalar};
+pub use desc::{CallDesc, Fusion, Local, NVFP4_BLOCK, Norm, NormKind, Scalar};
 pub use group::Group;
 pub use header::{CallId, Header};
 pub use layout::CallLayout;
@@ -121,6 +121,9 @@ impl<'a> Call<'a> {
         let all = self.buffer(operand);
         let (index, parts) = match operand.extent() {
             Extent::LikeX | Extent::Result | Extent::GemmRows | Extent::Blocks => (row, self.outer),
+            Extent::NormParameter => {
+                self.batch_rows(operand).map_or((0, 1), |rows| (row / rows, self.outer / rows))
+            }
             Extent::GemmWeights | Extent::Row | Extent::One => (0, 1),
         };
         let bytes = all.len() / parts;

@@ -13,7 +13,9 @@ pub enum Operand {
     WScale,
     Residual,
     Weight,
+    Shift,
     Bias,
+    Gate,
     Scale,
     Y,
     NewResidual,
@@ -34,6 +36,8 @@ pub enum Extent {
     GemmWeights,
     /// `[H]`.
     Row,
+    /// `[H]`, or `[B, 1, H]` for x of `[B, S, H]`; of the type of x, or fp32.
+    NormParameter,
     /// `[..., H / 16]`.
     Blocks,
     /// One value.
@@ -44,7 +48,23 @@ impl Operand {
     /// Every operand, in order.
     pub const ALL: [Self; Self::COUNT] = {
         use Operand::*;
-        [X, A, W, AScale, WScale, Residual, Weight, Bias, Scale, Y, NewResidual, BlockScales, Token]
+        [
+            X,
+            A,
+            W,
+            AScale,
+            WScale,
+            Residual,
+            Weight,
+            Shift,
+            Bias,
+            Gate,
+            Scale,
+            Y,
+            NewResidual,
+            BlockScales,
+            Token,
+        ]
     };
 
     /// How many there are.
@@ -58,8 +78,10 @@ impl Operand {
             Self::AScale => ("a scale", Extent::One),
             Self::WScale => ("w scale", Extent::One),
             Self::Residual => ("residual", Extent::LikeX),
-            Self::Weight => ("weight", Extent::Row),
+            Self::Weight => ("weight", Extent::NormParameter),
+            Self::Shift => ("shift", Extent::NormParameter),
             Self::Bias => ("bias", Extent::Row),
+            Self::Gate => ("gate", Extent::NormParameter),
             Self::Scale => ("scale", Extent::One),
             Self::Y => ("y", Extent::Result),
             Self::NewResidual => ("new residual", Extent::LikeX),
@@ -93,7 +115,9 @@ impl CallDesc {
             Operand::A | Operand::W => has_gemm,
             Operand::AScale | Operand::WScale => self.has_gemm_scales(),
             Operand::Residual | Operand::Weight | Operand::NewResidual => norm.is_some(),
+            Operand::Shift => norm.is_some_and(|norm| norm.has_shift),
             Operand::Bias => has_bias,
+            Operand::Gate => norm.is_some_and(|norm| norm.has_gate),
             Operand::Scale => self.fusion.quant() != QuantKind::None,
             Operand::Y => true,
             Operand::BlockScales => self.fusion.quant() == QuantKind::Nvfp4,
@@ -106,7 +130,11 @@ impl CallDesc {
         match (operand, self.fusion.quant()) {
             (Operand::A | Operand::W, _) => self.local.gemm_type,
             (Operand::AScale | Operand::WScale | Operand::Scale, _) => DataType::Fp32,
-            (Operand::Weight, _) if self.local.has_wide_weight => DataType::Fp32,
+            (Operand::Weight | Operand::Shift | Operand::Gate, _)
+                if self.local.wide.has(operand) =>
+            {
+                DataType::Fp32
+            }
             (Operand::Y, QuantKind::Fp8) | (Operand::BlockScales, _) => DataType::Fp8,
             (Operand::Y, QuantKind::Nvfp4) => DataType::Fp4,
             (Operand::Token, _) => DataType::Int32,
@@ -117,17 +145,21 @@ impl CallDesc {
     /// The call's tensors, in order.
     #[inline]
     pub fn operands(&self) -> Operands {
-        let bit = |operand: Operand| u32::from(self.has(operand)) << operand as u32;
-        Operands(Operand::ALL.into_iter().map(bit).sum())
+        Operand::ALL.into_iter().filter(|&operand| self.has(operand)).collect()
     }
 }
 
 /// Some operands, in order.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Operands(u32);
 
 impl Operands {
     const INPUTS: u32 = (1 << Operand::Y as u32) - 1;
+
+    /// Whether `operand` is among them.
+    pub fn has(self, operand: Operand) -> bool {
+        self.0 >> operand as u32 & 1 == 1
+    }
 
     /// Those that are read.
     pub fn inputs(self) -> Self {
@@ -137,6 +169,13 @@ impl Operands {
     /// Those that are written.
     pub fn outputs(self) -> Self {
         Self(self.0 & !Self::INPUTS)
+    }
+}
+
+impl FromIterator<Operand> for Operands {
+    #[inline]
+    fn from_iter<I: IntoIterator<Item = Operand>>(operands: I) -> Self {
+        Self(operands.into_iter().fold(0, |bits, operand| bits | 1 << operand as u32))
     }
 }
 

@@ -1,13 +1,13 @@
 //! Turns a call and its plan into a kernel's parameters, and launches it.
 
 use mdtrt_kernels::{
-    Alignment, Combine, Element, Kernel, LINE_BYTES, NormParams, PiecesParams, Region, Route,
-    VECTOR_BYTES, Variant,
+    Alignment, Combine, Element, Kernel, LINE_BYTES, NormParameter, NormParams, PiecesParams,
+    Region, Route, VECTOR_BYTES, Variant,
 };
 
 use super::cuda::{Grid, Module};
 use super::plan::Plan;
-use crate::{Call, CallLayout, DataType, Error, Norm, Operand, ReduceOp, Result, Stream};
+use crate::{Call, CallLayout, DataType, Error, Norm, NormKind, Operand, ReduceOp, Result, Stream};
 
 /// A call's kernel, grid and parameters, which serve for its tensors at any address.
 pub(super) struct Launch {
@@ -55,7 +55,11 @@ impl Launch {
 
     fn of_norm(params: NormParams, layout: &CallLayout, plan: &Plan) -> Self {
         let (element, two_shot) = (element(layout.desc.dtype), plan.two_shot);
-        let variant = |alignment| Variant::Norm { element, two_shot, alignment };
+        let has = |operand| layout.desc.has(operand);
+        let is_modulated = params.is_centred | params.weight.is_per_batch != 0
+            || has(Operand::Shift)
+            || has(Operand::Gate);
+        let variant = |alignment| Variant::Norm { is_modulated, element, two_shot, alignment };
         let Route { members, lines_per_rank, writes_once, last_slots, .. } = params.route;
         let warps = plan.grid.blocks * plan.grid.block_warps;
         let is_covered = params.row_bytes == (warps * plan.tile_lines * LINE_BYTES).into();
@@ -115,7 +119,9 @@ fn bind_norm(params: &mut NormParams, call: &Call) -> bool {
     };
     params.input = in_vectors(Operand::X);
     params.residual = in_vectors(Operand::Residual);
-    params.weight = in_vectors(Operand::Weight);
+    params.weight.address = in_vectors(Operand::Weight);
+    params.shift.address = in_vectors(Operand::Shift);
+    params.gate.address = in_vectors(Operand::Gate);
     params.bias = in_vectors(Operand::Bias);
     params.output = in_vectors(Operand::Y);
     params.new_residual = in_vectors(Operand::NewResidual);
@@ -173,6 +179,11 @@ fn norm_params(layout: &CallLayout, norm: &Norm, plan: &Plan, route: Route) -> R
     let row_bytes = layout.run_bytes() as u64;
     let row_lines = i32::try_from(row_bytes.div_ceil(LINE_BYTES.into()))
         .map_err(|_| Error::invalid("the norm's last axis must be shorter than 1 TiB"))?;
+    let parameter = |operand| NormParameter {
+        address: 0,
+        is_wide: (layout.desc.dtype_of(operand) != layout.desc.dtype).into(),
+        is_per_batch: layout.batch_rows(operand).is_some().into(),
+    };
     Ok(NormParams {
         route,
         rows: layout.outer as u64,
@@ -180,7 +191,13 @@ fn norm_params(layout: &CallLayout, norm: &Norm, plan: &Plan, route: Route) -> R
         row_lines: row_lines as u32,
         tile_lines: plan.tile_lines,
         rotations: plan.rotations(row_bytes),
-        wide_weight: (layout.desc.dtype_of(Operand::Weight) != layout.desc.dtype).into(),
+        weight: parameter(Operand::Weight),
+        shift: parameter(Operand::Shift),
+        gate: parameter(Operand::Gate),
+        batch_rows: { layout.desc.local.per_batch }
+            .find_map(|it| layout.batch_rows(it))
+            .unwrap_or(layout.outer) as u64,
+        is_centred: (norm.kind == NormKind::Layer).into(),
         quant: norm.quant,
         inverse_hidden: (1.0 / layout.inner as f64) as f32,
         epsilon: norm.epsilon.get(),

@@ -1,8 +1,10 @@
-//! What follows a sum on the CPU: the bias, the residual, the norm and quantising.
+//! What follows a sum on the CPU: the bias, the gate, the residual, the norm and quantising.
+
+use std::ops::{Add, Mul};
 
 use super::numbers::{E2M1, E4M3, load, maximum, store};
 use super::{bytes, bytes_mut};
-use crate::{Call, NVFP4_BLOCK, Norm, Operand, QuantKind};
+use crate::{Call, NVFP4_BLOCK, Norm, NormKind, Operand, QuantKind};
 
 /// `sums` is the call's result, which holds the rounded sum.
 pub(super) fn run(call: &Call, sums: &mut [u8]) {
@@ -11,12 +13,15 @@ pub(super) fn run(call: &Call, sums: &mut [u8]) {
         return;
     }
     for (row, sum) in sums.chunks_exact_mut(call.run_bytes()).enumerate() {
-        for operand in
-            [Operand::Bias, Operand::Residual].into_iter().filter(|&it| call.desc.has(it))
-        {
-            let terms = load(dtype, sum).into_iter().zip(values(call, operand, row));
-            store(dtype, &Vec::from_iter(terms.map(|(sum, term)| sum + term)), sum);
-        }
+        let mut apply = |operand, combine: fn(f32, f32) -> f32| {
+            if call.desc.has(operand) {
+                let pairs = load(dtype, sum).into_iter().zip(values(call, operand, row));
+                store(dtype, &Vec::from_iter(pairs.map(|(a, b)| combine(a, b))), sum);
+            }
+        };
+        apply(Operand::Bias, f32::add);
+        apply(Operand::Gate, f32::mul);
+        apply(Operand::Residual, f32::add);
         if let Some(norm) = &fusion.norm {
             write_output(call, row, &normalise(call, norm, row, load(dtype, sum)));
         }
@@ -32,11 +37,16 @@ fn values(call: &Call, operand: Operand, row: usize) -> Vec<f32> {
 
 /// One row of y, rounded to the type of x.
 fn normalise(call: &Call, norm: &Norm, row: usize, mut r: Vec<f32>) -> Vec<u8> {
-    let squares: f64 = r.iter().map(|&r| f64::from(r) * f64::from(r)).sum();
-    let inverse = (squares / r.len() as f64 + f64::from(norm.epsilon.get())).sqrt().recip() as f32;
+    let average =
+        |term: &dyn Fn(f64) -> f64| r.iter().map(|&r| term(r.into())).sum::<f64>() / r.len() as f64;
+    let mean = if norm.kind == NormKind::Layer { average(&|r| r) } else { 0.0 };
+    let variance = average(&|r| (r - mean).powi(2));
+    let inverse = (variance + f64::from(norm.epsilon.get())).sqrt().recip() as f32;
     for (value, weight) in r.iter_mut().zip(values(call, Operand::Weight, row)) {
-        *value = (*value * inverse) * (norm.weight_offset.get() + weight);
+        *value =
+            ((f64::from(*value) - mean) as f32 * inverse) * (norm.weight_offset.get() + weight);
     }
+    r.iter_mut().zip(values(call, Operand::Shift, row)).for_each(|(value, shift)| *value += shift);
     let mut y = vec![0; call.run_bytes()];
     store(call.desc.dtype, &r, &mut y);
     y

@@ -5,7 +5,9 @@
 mod shapes;
 
 use arrayvec::ArrayVec;
-use mdtrt_comm::{CallDesc, DataType, Error, Fusion, Local, Norm, Operand, Result, Scalar, Shape};
+use mdtrt_comm::{
+    CallDesc, DataType, Error, Extent, Fusion, Local, Norm, Operand, Result, Scalar, Shape,
+};
 
 use crate::field::Fields;
 use crate::fields::*;
@@ -41,7 +43,10 @@ impl<T: Copy> Inputs<T> {
 
 impl Signature {
     pub fn new(operation: &Operation, fields: &Fields) -> Self {
-        let norm = operation.has_norm.then(|| Norm {
+        let norm = operation.norm.map(|kind| Norm {
+            kind,
+            has_shift: fields.is_set(&HAS_SHIFT),
+            has_gate: fields.is_set(&HAS_GATE),
             epsilon: Scalar::new(fields.float(&EPSILON)),
             weight_offset: Scalar::new(fields.float(&WEIGHT_OFFSET)),
             quant: quant(fields),
@@ -116,7 +121,10 @@ impl Signature {
         let given = Inputs(desc.operands().inputs().zip(inputs.iter().copied()).collect());
         desc.dtype = self.output_type.unwrap_or(inputs[0]);
         desc.local.gemm_type = given.get(Operand::A).unwrap_or_default();
-        desc.local.has_wide_weight = given.get(Operand::Weight) == Some(DataType::Fp32);
+        let is_wide = |(operand, dtype): &&(Operand, _)| {
+            operand.extent() == Extent::NormParameter && *dtype == DataType::Fp32
+        };
+        desc.local.wide = given.0.iter().filter(is_wide).map(|it| it.0).collect();
         desc.check_types()?;
         if desc.operands().inputs().len() != given.0.len() {
             let (a, names) = (inputs[0], self.input_names(desc).join(", "));

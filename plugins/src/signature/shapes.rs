@@ -1,7 +1,9 @@
 //! Checks what is known of the inputs' shapes, and gives the rules for the outputs'.
 
 use arrayvec::ArrayVec;
-use mdtrt_comm::{CallDesc, Error, Extent, MAX_DIMS, NVFP4_BLOCK, Operand, Result, Shape};
+use mdtrt_comm::{
+    CallDesc, Error, Extent, MAX_DIMS, NVFP4_BLOCK, Operand, Operands, Result, Shape,
+};
 
 use super::Signature;
 use crate::DimRule;
@@ -42,7 +44,16 @@ impl Signature {
         }
         desc.check_shape(self.ranks)?;
         let mut given = desc.operands().inputs().zip(inputs).skip(1);
-        given.try_for_each(|(operand, shape)| check(operand, shape, &desc.shape))
+        let is_batch = |(operand, shape): &(Operand, &&Shape)| {
+            operand.extent() == Extent::NormParameter
+                && !desc.fusion.has_gemm
+                && is_per_batch(shape, &desc.shape)
+        };
+        let per_batch: Operands = given.clone().filter(is_batch).map(|it| it.0).collect();
+        desc.local.per_batch = per_batch;
+        given.try_for_each(
+            |(it, shape)| if per_batch.has(it) { Ok(()) } else { check(it, shape, &desc.shape) },
+        )
     }
 
     fn rules(&self, desc: &CallDesc, output: Operand) -> DimRules {
@@ -102,7 +113,7 @@ fn check(operand: Operand, shape: &Shape, x: &Shape) -> Result<()> {
     let hidden = x.dims().last().copied().unwrap_or(1);
     let remedy = match operand.extent() {
         Extent::LikeX if !may_be(shape.dims(), x.dims()) => format!("the shape of x, {x:?}"),
-        Extent::Row if !is_row(shape, hidden) => {
+        Extent::Row | Extent::NormParameter if !is_row(shape, hidden) => {
             format!("one value for each element of the last axis of x, {x:?}")
         }
         Extent::One if !is_row(shape, 1) => "one value".into(),
@@ -113,6 +124,18 @@ fn check(operand: Operand, shape: &Shape, x: &Shape) -> Result<()> {
 
 fn may_be(dims: &[i64], wanted: &[i64]) -> bool {
     dims.len() == wanted.len() && dims.iter().zip(wanted).all(|(&a, &b)| may_equal(a, b))
+}
+
+/// Whether `shape` may be `[B, 1, H]` for x of `[B, S, H]`, with B above 1.
+fn is_per_batch(shape: &Shape, x: &Shape) -> bool {
+    match (shape.dims(), x.dims()) {
+        ([batch, ones @ .., row], [of_x, rows @ .., hidden]) => {
+            (*batch != 1 && may_equal(*batch, *of_x) && may_equal(*row, *hidden))
+                && (!rows.is_empty() && rows.len() == ones.len())
+                && ones.iter().all(|&dim| may_equal(dim, 1))
+        }
+        _ => false,
+    }
 }
 
 /// Whether `shape` may be `[length]`. Exporters add leading ones to broadcast.

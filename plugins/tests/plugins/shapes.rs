@@ -4,6 +4,7 @@ use mdtrt_plugins::{DimRule, TensorDesc};
 use crate::support::{assert_fails, descs, plugin};
 
 const NORM: &str = "AllReduceRmsNorm epsilon=0";
+const LAYER: &str = "AllReduceLayerNorm epsilon=0 has_shift=1 has_gate=1";
 const FP8: &str = "AllReduceRmsNorm epsilon=0 quant=fp8";
 const NVFP4: &str = "AllReduceRmsNorm epsilon=0 quant=nvfp4 has_bias=1";
 const GEMM_FP8: &str = "GemmAllReduce output_type=bf16";
@@ -34,6 +35,7 @@ fn outputs_follow_from_inputs() {
         ("ReduceToRoot reduce_op=prod", "fp16:7", "fp16:7"),
         ("GatherToRoot axis=1", "fp32:2,2", "fp32:2,6"),
         (NORM, "bf16:-1,7 bf16:4,-1 fp32:1,7", "bf16:-1,7 bf16:-1,7"),
+        (LAYER, "fp16:2,5,7 fp16:2,5,7 fp32:2,1,7 fp16:7 fp16:-1,1,7", "fp16:2,5,7 fp16:2,5,7"),
         (FP8, "fp16:7 fp16:7 fp16:7 fp32:", "fp8:7 fp16:7"),
         (NVFP4, "fp16:2,32 fp16:2,32 fp16:32 fp16:32 fp32:1", "fp4:2,32 fp16:2,32 fp8:2,2"),
         ("Broadcast has_after=1 has_token=1", "fp16:2 fp4:-1,8", "fp16:2 int32:1"),
@@ -96,6 +98,11 @@ fn bad_inputs_are_named() {
         (NORM, "fp16:4,4 fp16:4 fp16:4", "residual has shape [4]"),
         (NORM, "fp16:2,4 fp16:2,4 fp16:2", "weight has shape [2]"),
         (NORM, "fp16:2,4 fp16:2,4 fp16:2,4", "weight has shape [2, 4]"),
+        (LAYER, "fp16:4 fp16:4 fp16:4", "give it 5: x, residual, weight, shift, gate"),
+        (LAYER, "fp16:4 fp16:4 fp16:4 bf16:4 fp16:4", "shift is bf16"),
+        (LAYER, "fp16:2,5,7 fp16:2,5,7 fp16:7 fp16:3,1,7 fp16:7", "shift has shape [3, 1, 7]"),
+        (LAYER, "fp16:2,5,7 fp16:2,5,7 fp16:7 fp16:7 fp16:2,5,7", "gate has shape [2, 5, 7]"),
+        (LAYER, "fp16:2,2,7 fp16:2,2,7 fp16:2,7 fp16:7 fp16:7", "weight has shape [2, 7]"),
         (FP8, "fp16:4 fp16:4 fp16:4 fp16:", "scale is fp16"),
         (FP8, "fp16:4 fp16:4 fp16:4 fp32:4", "scale has shape [4]"),
         (NVFP4, "fp16:16 fp16:16 fp16:16 fp32:16 fp32:", "bias is fp32"),

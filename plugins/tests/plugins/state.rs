@@ -7,7 +7,7 @@ use crate::support::{assert_fails, content, plugin, restore, sealed, try_named};
 const COMMON: &str = "world_size=4 group=[3,0,2] rank=2 tag=77 channel=5";
 
 /// The own fields of the states in `format1/`. Users' engines hold such bytes: never change them.
-const SAMPLES: [(&str, &str); 11] = [
+const SAMPLES: [(&str, &str); 12] = [
     ("AllReduce", "reduce_op=max"),
     ("AllGather", "axis=-1"),
     ("ReduceScatter", "reduce_op=avg axis=1"),
@@ -17,6 +17,10 @@ const SAMPLES: [(&str, &str); 11] = [
     ("GatherToRoot", "root=2 axis=-2"),
     ("ScatterFromRoot", "root=0 axis=3"),
     ("AllReduceRmsNorm", "epsilon=1e-5 weight_offset=1.0 has_bias=1 quant=nvfp4"),
+    (
+        "AllReduceLayerNorm",
+        "epsilon=1e-5 weight_offset=1.0 has_shift=1 has_bias=0 has_gate=1 quant=fp8",
+    ),
     ("GemmAllReduce", "output_type=bf16 has_bias=1"),
     (
         "GemmAllReduceRmsNorm",

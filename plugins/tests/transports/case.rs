@@ -5,7 +5,7 @@ use std::fmt;
 use mdtrt_comm::{Collective, DataType, ReduceOp};
 use mdtrt_plugins::{Phase, Plugin, TensorDesc};
 
-use crate::numbers::{float, mix, narrow, pack, pick};
+use crate::numbers::{float, mix, narrow, pack, pick, widen};
 use crate::plugin_support::{restore, try_named};
 
 pub const SUM: Collective = Collective::SUM;
@@ -54,7 +54,16 @@ pub enum Data {
 
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Norm {
+    pub is_layer_norm: bool,
     pub has_bias: bool,
+    pub has_shift: bool,
+    pub has_gate: bool,
+    /// Of the weight, the shift and the gate, those that have a row for each batch entry.
+    pub per_batch: [bool; 3],
+    /// Whether the shift and the gate are fp32.
+    pub wide_modulation: bool,
+    /// Added to each residual.
+    pub mean: f32,
     pub weight_offset: f32,
     pub wide_weight: bool,
     /// Some residuals have squares beyond fp16, and some blocks of weights are tiny or zero.
@@ -65,6 +74,13 @@ pub struct Norm {
     pub epsilon: Option<f32>,
     /// The type of y, and the scale.
     pub quant: Option<(DataType, f32)>,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+pub enum Parameter {
+    Weight,
+    Shift,
+    Gate,
 }
 
 pub const EPSILON: f32 = 0.25;
@@ -112,7 +128,11 @@ impl Case {
     }
 
     pub fn name(&self) -> &'static str {
-        if self.has_norm { "AllReduceRmsNorm" } else { self.collective.name() }
+        match (self.has_norm, self.norm.is_layer_norm) {
+            (true, true) => "AllReduceLayerNorm",
+            (true, false) => "AllReduceRmsNorm",
+            (false, _) => self.collective.name(),
+        }
     }
 
     pub fn has_axis(&self) -> bool {
@@ -156,6 +176,8 @@ impl Case {
             let (offset, bias) = (norm.weight_offset, u8::from(norm.has_bias));
             text +=
                 &format!(" epsilon={epsilon} weight_offset={offset} has_bias={bias} quant={quant}");
+            text.extend(norm.has_shift.then_some(" has_shift=1"));
+            text.extend(norm.has_gate.then_some(" has_gate=1"));
         } else {
             text.extend(collective.reduce_op().map(|op| format!(" reduce_op={op}")));
             text.extend(collective.root().map(|root| format!(" root={root}")));
@@ -196,11 +218,18 @@ impl Case {
         }
         let mut inputs = vec![tensor(dtype, &dims, &|index| self.x(rank, index))];
         if self.has_norm {
-            let (row, weight_type) = (&dims[dims.len() - 1..], self.weight_type());
+            let row = &dims[dims.len() - 1..];
+            let parameter = |which: Parameter| {
+                let by_batch = [dims[0], 1, row[0]];
+                let shape = if self.norm.per_batch[which as usize] { &by_batch } else { row };
+                tensor(self.type_of(which), shape, &|index| self.stored(which, index))
+            };
             inputs.push(tensor(dtype, &dims, &|index| self.residual(rank, index)));
-            inputs.push(tensor(weight_type, row, &|column| self.weight(column)));
+            inputs.push(parameter(Parameter::Weight));
+            inputs.extend(self.norm.has_shift.then(|| parameter(Parameter::Shift)));
             inputs
                 .extend(self.norm.has_bias.then(|| tensor(dtype, row, &|it| self.bias(rank, it))));
+            inputs.extend(self.norm.has_gate.then(|| parameter(Parameter::Gate)));
             let scale = |scale: f32| tensor(DataType::Fp32, &[], &|_| scale.to_bits().into());
             inputs.extend(self.norm.quant.map(|(_, value)| scale(value)));
         }
@@ -215,16 +244,27 @@ impl Case {
     pub fn residual(&self, rank: u32, index: usize) -> u64 {
         let (stream, index) = (16 + rank * u32::from(!self.norm.same_residual), self.first + index);
         let gain = if self.norm.outliers && index % 61 == 7 { 2000.0 } else { 1.0 };
-        narrow(self.dtype, gain * self.noise(stream, index))
+        narrow(self.dtype, self.norm.mean + gain * self.noise(stream, index))
     }
 
-    pub fn weight_type(&self) -> DataType {
-        if self.norm.wide_weight { DataType::Fp32 } else { self.dtype }
+    fn type_of(&self, which: Parameter) -> DataType {
+        let Norm { wide_weight, wide_modulation, .. } = self.norm;
+        let is_wide = if which == Parameter::Weight { wide_weight } else { wide_modulation };
+        if is_wide { DataType::Fp32 } else { self.dtype }
     }
 
-    pub fn weight(&self, column: usize) -> u64 {
-        let gain = if self.norm.outliers { [1.0, 0.0, 1e-3, 40.0][column / 16 % 4] } else { 1.0 };
-        narrow(self.weight_type(), gain * self.noise(32, column))
+    fn stored(&self, which: Parameter, index: usize) -> u64 {
+        let has_outliers = self.norm.outliers && which != Parameter::Gate;
+        let gain = if has_outliers { [1.0, 0.0, 1e-3, 40.0][index / 16 % 4] } else { 1.0 };
+        narrow(self.type_of(which), gain * self.noise(32 + which as u32, index))
+    }
+
+    /// The value that goes with the element of x at `index`.
+    pub fn parameter(&self, which: Parameter, index: usize) -> f32 {
+        let hidden = *self.dims.last().unwrap();
+        let is_per_batch = self.norm.per_batch[which as usize];
+        let batch = if is_per_batch { index / (self.dims[1] * hidden) } else { 0 };
+        widen(self.type_of(which), self.stored(which, batch * hidden + index % hidden))
     }
 
     pub fn bias(&self, rank: u32, column: usize) -> u64 {

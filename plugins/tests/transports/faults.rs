@@ -73,6 +73,8 @@ fn any_disagreement_shows_both_sides_to_every_rank(transport: Transport) {
         ((exchange.clone(), Case { concat_axis: Some(1), ..exchange }), "concat_axis 1"),
         ((small.clone(), Case { model: 5, ..small.clone() }), "model 5"),
         (fused(Norm { has_bias: true, ..norm.norm }), "with a bias"),
+        (fused(Norm { is_layer_norm: true, ..norm.norm }), "LayerNorm"),
+        (fused(Norm { has_gate: true, ..norm.norm }), "with a gate"),
         (fused(Norm { epsilon: Some(0.5), ..norm.norm }), "epsilon 0.5"),
         (fused(Norm { weight_offset: 1.0, ..norm.norm }), "weight_offset 1.0"),
         (fused(Norm { quant: Some((Fp8, 1.0)), ..norm.norm }), "quant fp8"),

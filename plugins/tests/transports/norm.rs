@@ -20,17 +20,33 @@ pub fn table(transport: Transport, group: &[u32]) -> Vec<Case> {
     let batch = if transport.has_kernels() { 400_000 } else { 20_000 };
     let mut cases = Vec::new();
     for (dtype, hidden) in FLOATS.into_iter().flat_map(|dtype| HIDDEN.map(|it| (dtype, it))) {
-        for rows in [0, 1, 3, batch / hidden.max(100)] {
+        for rows in [0, 1, 3, 6, batch / hidden.max(100)] {
             let seed = cases.len() as u64;
             let flag = |bit: u32| mix(group.len() as u64, seed) >> bit & 1 == 1;
+            let (is_layer_norm, has_batch) = (flag(8), rows % 3 == 0 && flag(9));
             let norm = Norm {
+                is_layer_norm,
+                has_shift: is_layer_norm && flag(10),
+                has_gate: flag(11) && (is_layer_norm || flag(12)),
+                per_batch: [13, 14, 15].map(|bit| has_batch && flag(bit)),
+                wide_modulation: flag(16),
+                // A thousand times the spread.
+                mean: if is_layer_norm && flag(17) {
+                    1000.0 * (1 + group.len()) as f32
+                } else {
+                    0.0
+                },
                 has_bias: flag(0),
                 weight_offset: flag(1).into(),
                 wide_weight: flag(2),
                 outliers: flag(3),
                 ..Norm::default()
             };
-            let dims = if flag(4) { &[rows, hidden][..] } else { &[1, rows, hidden] };
+            let dims = match has_batch {
+                true => &[3, rows / 3, hidden][..],
+                false if flag(4) => &[rows, hidden],
+                false => &[1, rows, hidden],
+            };
             let mut case = Case::with_norm(dtype, dims, group);
             if flag(7) {
                 case.group.sort();
@@ -81,6 +97,34 @@ fn groups_of_one_to_eight(transport: Transport) {
     });
 }
 
+/// Equal on all ranks: RMSNorm with a bias, or LayerNorm with a shift and a gate too.
+fn modulated(is_layer_norm: bool) -> Norm {
+    let (has_shift, has_gate) = (is_layer_norm, is_layer_norm);
+    Norm {
+        is_layer_norm,
+        has_shift,
+        has_gate,
+        has_bias: true,
+        same_residual: true,
+        ..Norm::default()
+    }
+}
+
+tests!(weights_for_each_batch_entry_leave_the_first_entrys_bits: host, peer, shm, nccl);
+fn weights_for_each_batch_entry_leave_the_first_entrys_bits(transport: Transport) {
+    Job::new(transport, 2).run(|rank| {
+        rank.meet(&[0, 1]);
+        for (is_layer_norm, hidden) in [(false, 4096), (false, 333), (true, 4096), (true, 333)] {
+            let [alone, first] = [1, 3].map(|batch| {
+                let norm = Norm { per_batch: [true; 3], ..modulated(is_layer_norm) };
+                let case = Case { dims: vec![batch, 5, hidden], norm, ..Case::norm(0, 0, &[0, 1]) };
+                rank.check(&case).map(|outputs| outputs[0][..2 * 5 * hidden].to_vec())
+            });
+            assert!(alone.is_some() && alone == first, "hidden {hidden}");
+        }
+    });
+}
+
 tests!(a_rows_bits_depend_on_nothing_else: host, peer, shm);
 fn a_rows_bits_depend_on_nothing_else(transport: Transport) {
     const ROW: usize = 5;
@@ -93,13 +137,16 @@ fn a_rows_bits_depend_on_nothing_else(transport: Transport) {
         let mut firsts = HashMap::new();
         each_algorithm(rank, |rank| {
             rank.meet(&[0, 1, 2]);
-            for (dtype, hidden) in [Fp32, Bf16]
-                .into_iter()
-                .flat_map(|it| [100, 2880, 8192, 70_000].map(|hidden| (it, hidden)))
+            for ((dtype, is_layer_norm), hidden) in
+                [(Fp32, false), (Bf16, false), (Fp32, true), (Bf16, true)]
+                    .into_iter()
+                    .flat_map(|it| [100, 2880, 8192, 70_000].map(|hidden| (it, hidden)))
             {
                 for (first, rows, is_skewed) in batches(hidden) {
-                    let norm = Norm { has_bias: true, same_residual: true, ..Norm::default() };
-                    let case = Case::with_norm(dtype, &[rows, hidden], &[2, 0, 1]);
+                    let (norm, case) = (
+                        modulated(is_layer_norm),
+                        Case::with_norm(dtype, &[rows, hidden], &[2, 0, 1]),
+                    );
                     let case = Case { first: first * hidden, is_skewed, norm, ..case };
                     let (length, y) = (dtype.bytes(hidden), rank.check(&case));
                     let row = y.map(|y| y[0][(ROW - first) * length..][..length].to_vec());
@@ -108,7 +155,8 @@ fn a_rows_bits_depend_on_nothing_else(transport: Transport) {
                     let is_shared = hashes.iter().all(|&hash| hash == hashes[0]);
                     rank.report(&case, is_shared.then_some(()).ok_or("ranks differ".into()));
                     if let Some(row) = row {
-                        let alone = firsts.entry((dtype, hidden)).or_insert(row.clone());
+                        let alone =
+                            firsts.entry((dtype, is_layer_norm, hidden)).or_insert(row.clone());
                         rank.report(&case, compare_bits("the row", dtype, (&row, alone)));
                     }
                 }
@@ -125,16 +173,19 @@ fn the_kernels_for_one_group_size_give_the_general_kernels_bits(transport: Trans
             each_algorithm(rank, |rank| {
                 rank.meet(&group);
                 // Steps get deeper as the batch outgrows the grid, so doubling it finds each depth.
-                for (dtype, rows) in
-                    [Fp16, Bf16].into_iter().flat_map(|it| BATCHES.map(|rows| (it, rows)))
+                let kinds = [(Fp16, false), (Bf16, false), (Fp16, true), (Bf16, true)];
+                for ((dtype, is_layer_norm), rows) in
+                    kinds.into_iter().flat_map(|it| BATCHES.map(|rows| (it, rows)))
                 {
                     // Unaligned tensors get the general kernels: on no rank, on one, and on all.
                     for is_skewed in [false, rank.rank == 1, true] {
-                        let norm = Norm { has_bias: true, same_residual: true, ..Norm::default() };
+                        let norm = modulated(is_layer_norm);
                         let case = Case::with_norm(dtype, &[rows, 4096], &group);
                         let case = Case { is_skewed, norm, ..case };
                         if let Some(outputs) = rank.check(&case) {
-                            let first = firsts.entry((dtype, rows)).or_insert(outputs.clone());
+                            let first = firsts
+                                .entry((dtype, is_layer_norm, rows))
+                                .or_insert(outputs.clone());
                             rank.report(&case, compare_bits("y", dtype, (&outputs[0], &first[0])));
                         }
                     }

@@ -3,7 +3,7 @@
 use mdtrt_comm::Collective::*;
 use mdtrt_comm::{DataType, ReduceOp};
 
-use crate::case::{Case, EPSILON};
+use crate::case::{Case, EPSILON, Parameter};
 use crate::job::Transport;
 use crate::numbers::*;
 
@@ -102,6 +102,9 @@ fn verify_norm(
         if case.norm.has_bias {
             sum += widen(dtype, case.bias(rank, index % hidden));
         }
+        if case.norm.has_gate {
+            sum = round(sum) * case.parameter(Parameter::Gate, index);
+        }
         round(round(sum) + widen(dtype, case.residual(rank, index)))
     };
     let r: Vec<_> = (0..case.dims.iter().product()).map(new_residual).collect();
@@ -120,18 +123,30 @@ pub fn verify_normalised(
         return Ok(());
     }
     let (dtype, hidden) = (case.dtype, *case.dims.last().unwrap());
-    let weight = |column| f64::from(widen(case.weight_type(), case.weight(column)));
-    let gains: Vec<_> =
-        (0..hidden).map(|column| f64::from(case.norm.weight_offset) + weight(column)).collect();
     // The GPU adds the squares in fp32, and the host in fp64.
     let tolerance =
         f64::from(rounding(dtype)) + [2e-6, 2.4e-7][(transport == Transport::Host) as usize];
+    let in_fp32 = tolerance - f64::from(rounding(dtype));
     for (row, (r, y)) in r.chunks(hidden).zip(decode(dtype, y).chunks(hidden)).enumerate() {
-        let mean = r.iter().map(|&r| f64::from(r).powi(2)).sum::<f64>() / hidden as f64;
-        let inverse = (mean + f64::from(EPSILON)).sqrt().recip();
-        for (column, ((&r, &y), gain)) in r.iter().zip(y).zip(&gains).enumerate() {
-            let exact = f64::from(r) * inverse * gain;
-            if y.is_nan() || (f64::from(y) - exact).abs() > exact.abs() * tolerance + 6e-8 {
+        let average = |term: &dyn Fn(f64) -> f64| {
+            r.iter().map(|&r| term(r.into())).sum::<f64>() / hidden as f64
+        };
+        let mean = if case.norm.is_layer_norm { average(&|r| r) } else { 0.0 };
+        let variance = average(&|r| (r - mean).powi(2));
+        let inverse = (variance + f64::from(EPSILON)).sqrt().recip();
+        // A mean in fp32 is off by a few roundings of the values' size, however small y is.
+        let mean_error = match case.norm.is_layer_norm {
+            true => 4.0 * f64::from(rounding(DataType::Fp32)) * (mean.abs() + variance.sqrt()),
+            false => 0.0,
+        };
+        for (column, (&r, &y)) in r.iter().zip(y).enumerate() {
+            let parameter = |which| f64::from(case.parameter(which, row * hidden + column));
+            let gain =
+                inverse * (f64::from(case.norm.weight_offset) + parameter(Parameter::Weight));
+            let shift = if case.norm.has_shift { parameter(Parameter::Shift) } else { 0.0 };
+            let exact = (f64::from(r) - mean) * gain + shift;
+            let slack = exact.abs() * tolerance + shift.abs() * in_fp32 + mean_error * gain.abs();
+            if y.is_nan() || (f64::from(y) - exact).abs() > slack + 6e-8 {
                 return Err(format!("y[{row}, {column}] is {y}, not {exact}"));
             }
         }
