@@ -109,6 +109,7 @@ fn channel_key(contexts: &mut Contexts, id: u64) -> Result<ChannelKey> {
             group.ranks()
         )));
     }
+    layer.check_end(rank)?;
     let context_index = number.unwrap_or_else(|| free_number(contexts, id));
     let members = group.members().into();
     let key = ChannelKey { world_size, rank, members, channel: layer.channel(), context_index };

@@ -2,7 +2,7 @@
 
 use std::fmt;
 
-use mdtrt_comm::{Error, Group, Result};
+use mdtrt_comm::{Error, Group, MAX_DIMS, Result};
 use serde::Serialize;
 
 use crate::raw::{self, RawField, quoted};
@@ -31,6 +31,7 @@ pub(crate) enum Kind {
     Float,
     NonNegativeFloat,
     Ranks,
+    Lengths,
     Choice(fn() -> Vec<&'static str>),
 }
 
@@ -51,7 +52,7 @@ impl FieldSpec {
         absent: Absent,
     ) -> Self {
         let type_code = match kind {
-            Kind::Integer(..) | Kind::Ranks => raw::INT32,
+            Kind::Integer(..) | Kind::Ranks | Kind::Lengths => raw::INT32,
             Kind::Float | Kind::NonNegativeFloat => raw::FLOAT32,
             Kind::Choice(_) => raw::CHAR,
         };
@@ -74,7 +75,7 @@ impl FieldSpec {
         match self.kind {
             Kind::Integer(..) => "int",
             Kind::Float | Kind::NonNegativeFloat => "float",
-            Kind::Ranks => "ints",
+            Kind::Ranks | Kind::Lengths => "ints",
             Kind::Choice(_) => "str",
         }
     }
@@ -87,10 +88,12 @@ impl FieldSpec {
     /// The values that the field takes, in words.
     pub fn accepts(&self) -> String {
         match self.kind {
+            Kind::Integer(least, most) if least == most => format!("only {least}"),
             Kind::Integer(least, most) => format!("an integer from {least} to {most}"),
             Kind::Float => "a finite 32-bit float".into(),
             Kind::NonNegativeFloat => "a finite 32-bit float, 0 or more".into(),
             Kind::Ranks => format!("up to {} distinct ranks below `world_size`", Group::MAX_RANKS),
+            Kind::Lengths => format!("up to {MAX_DIMS} integers from -{MAX_DIMS} to {}", i32::MAX),
             Kind::Choice(names) => format!("one of the strings `{}`", names().join("`, `")),
         }
     }
@@ -137,6 +140,17 @@ impl FieldSpec {
                     |n| u32::try_from(n).map_err(|_| Error::invalid(format!("lists rank {n}")));
                 Value::Ranks(given.map(rank).collect::<Result<_>>()?)
             }
+            Kind::Lengths => {
+                let given = raw.integers()?;
+                if given.len() > MAX_DIMS {
+                    return Err(Error::invalid(format!("has {} values", given.len())));
+                }
+                let length = |n| {
+                    let fitting = i32::try_from(n).ok().filter(|&n| n >= -(MAX_DIMS as i32));
+                    fitting.ok_or_else(|| Error::invalid(format!("lists {n}")))
+                };
+                Value::Lengths(given.map(length).collect::<Result<_>>()?)
+            }
             Kind::Choice(names) => {
                 let given = raw.text()?;
                 let name = names().into_iter().find(|n| n.as_bytes().eq_ignore_ascii_case(given));
@@ -156,6 +170,8 @@ pub enum Value {
     Float(f32),
     /// An ordered list of ranks.
     Ranks(Vec<u32>),
+    /// A shape.
+    Lengths(Vec<i32>),
     /// One of a fixed set of lower-case words.
     Choice(&'static str),
 }
@@ -167,6 +183,7 @@ impl Value {
             Self::Integer(value) => value.to_le_bytes().into(),
             Self::Float(value) => value.to_le_bytes().into(),
             Self::Ranks(ranks) => ranks.iter().flat_map(|rank| rank.to_le_bytes()).collect(),
+            Self::Lengths(all) => all.iter().flat_map(|length| length.to_le_bytes()).collect(),
             Self::Choice(name) => name.as_bytes().into(),
         }
     }
@@ -178,6 +195,7 @@ impl fmt::Display for Value {
             Self::Integer(value) => write!(f, "{value}"),
             Self::Float(value) => write!(f, "{value:?}"),
             Self::Ranks(ranks) => f.write_str(&format!("{ranks:?}").replace(' ', "")),
+            Self::Lengths(all) => f.write_str(&format!("{all:?}").replace(' ', "")),
             Self::Choice(name) => f.write_str(name),
         }
     }
@@ -263,6 +281,11 @@ impl Fields {
     pub(crate) fn ranks(&self, spec: &FieldSpec) -> &[u32] {
         let Some(Value::Ranks(ranks)) = self.get(spec) else { undeclared(spec) };
         ranks
+    }
+
+    pub(crate) fn lengths(&self, spec: &FieldSpec) -> &[i32] {
+        let Some(Value::Lengths(lengths)) = self.get(spec) else { undeclared(spec) };
+        lengths
     }
 
     /// The one of `options` that the field names.

@@ -56,6 +56,14 @@ pub(crate) static HAS_TOKEN: FieldSpec =
     flag("has_token", "1 if there is a last output, a token, for a later layer's `after`")
         .not_shared()
         .saved_if_set();
+pub(crate) static ONLY_OUTPUT_IS_TOKEN: FieldSpec = FieldSpec::new(
+    "has_token",
+    "in `Send`, whose only output is its token",
+    Kind::Integer(1, 1),
+    Absent::Use(Value::Integer(1)),
+)
+.not_shared()
+.saved_if_set();
 pub(crate) static REDUCE_OP: FieldSpec = FieldSpec::new(
     "reduce_op",
     "how values combine; `avg` takes floats only",
@@ -113,6 +121,22 @@ pub(crate) static OUTPUT_TYPE: FieldSpec = FieldSpec::new(
     Kind::Choice(|| OUTPUT_TYPES.map(type_name).into()),
     Absent::Use(Value::Choice("auto")),
 );
+pub(crate) static DTYPE: FieldSpec = FieldSpec::new(
+    "dtype",
+    "the type of the tensor that arrives",
+    Kind::Choice(|| {
+        DataType::ALL.into_iter().filter(|&it| it != DataType::Fp4).map(DataType::name).collect()
+    }),
+    Absent::Refuse,
+)
+.not_shared();
+pub(crate) static SHAPE: FieldSpec = FieldSpec::new(
+    "shape",
+    "its shape; -1 stands for the length of the first axis of the input `like`, -2 for the second, and so on",
+    Kind::Lengths,
+    Absent::Use(Value::Lengths(Vec::new())),
+)
+.not_shared();
 
 const QUANT_KINDS: [QuantKind; 3] = [QuantKind::None, QuantKind::Fp8, QuantKind::Nvfp4];
 const OUTPUT_TYPES: [Option<DataType>; 4] =

@@ -77,14 +77,26 @@ impl LayerSpec {
 
     fn from_fields(operation: &'static Operation, name: &str, given: &[RawField]) -> Result<Self> {
         let fields = Fields::parse(&operation.fields().collect::<Vec<_>>(), name, given)?;
+        let (group, signature) = (checked_group(&fields)?, Signature::new(operation, &fields));
+        if operation.end().is_some() && group.size() != 2 {
+            return Err(Error::invalid(format!(
+                "the group is {:?}; set `group` to the rank that sends and the rank that receives",
+                group.ranks()
+            )));
+        }
+        fields
+            .integer(&RANK)
+            .try_into()
+            .into_iter()
+            .try_for_each(|rank| signature.check_end(rank))?;
         Ok(Self {
             operation,
             name: name.into(),
-            group: checked_group(&fields)?,
+            group,
             state: state::encode(operation.name(), name, &fields),
             is_restored: false,
             id: CallId { tag: fields.count(&TAG), model: fields.count(&MODEL) },
-            signature: Signature::new(operation, &fields),
+            signature,
             fields,
         })
     }
@@ -138,6 +150,11 @@ impl LayerSpec {
     /// The rank whose shard the engine holds, unless any rank may run it.
     pub fn rank(&self) -> Option<u32> {
         self.fields.integer(&RANK).try_into().ok()
+    }
+
+    /// Fails if it is one end of a call, and `rank` must run the other.
+    pub fn check_end(&self, rank: u32) -> Result<()> {
+        self.signature.check_end(rank)
     }
 
     pub(crate) fn channel(&self) -> u32 {

@@ -22,7 +22,7 @@ mod tensor;
 pub use context::connect;
 pub use field::{FieldSpec, Value};
 pub use layer_spec::LayerSpec;
-pub use operations::{Operation, operation, operations};
+pub use operations::{End, Operation, operation, operations};
 pub use plugin::{Phase, Plugin};
 pub use raw::{CHAR, FLOAT32, INT32, INT64, RawField, field_width};
 pub use scan::{Scan, scan};

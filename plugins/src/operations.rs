@@ -6,7 +6,7 @@ use crate::field::{FieldSpec, Fields};
 use crate::fields::*;
 use crate::raw::{RawField, quoted};
 
-static OPERATIONS: [&Operation; 12] = [
+static OPERATIONS: [&Operation; 14] = [
     &plain("AllReduce", &[&REDUCE_OP], |it| Collective::AllReduce(reduce_op(it))),
     &plain("AllGather", &[&AXIS], |_| Collective::AllGather),
     &plain("ReduceScatter", &[&REDUCE_OP, &AXIS], |it| Collective::ReduceScatter(reduce_op(it))),
@@ -34,6 +34,8 @@ static OPERATIONS: [&Operation; 12] = [
         norm: Some(NormKind::Rms),
         ..sum("GemmAllReduceRmsNorm", &[&OUTPUT_TYPE, &EPSILON, &WEIGHT_OFFSET, &HAS_BIAS, &QUANT])
     },
+    &Operation { end: Some(End::Sender), ..plain("Send", &[&ROOT], send) },
+    &Operation { end: Some(End::Receiver), ..plain("Recv", &[&ROOT, &DTYPE, &SHAPE], send) },
 ];
 
 type OwnFields = &'static [&'static FieldSpec];
@@ -43,11 +45,23 @@ const fn plain(
     own_fields: OwnFields,
     collective: fn(&Fields) -> Collective,
 ) -> Operation {
-    Operation { name, own_fields, collective, has_gemm: false, norm: None }
+    Operation { name, own_fields, collective, has_gemm: false, norm: None, end: None }
 }
 
 const fn sum(name: &'static str, own_fields: OwnFields) -> Operation {
     plain(name, own_fields, |_| Collective::SUM)
+}
+
+fn send(fields: &Fields) -> Collective {
+    Collective::Send(fields.count(&ROOT))
+}
+
+/// One end of a call whose two members run different operations.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[allow(missing_docs)]
+pub enum End {
+    Sender,
+    Receiver,
 }
 
 /// Every operation.
@@ -71,6 +85,7 @@ pub struct Operation {
     pub(crate) collective: fn(&Fields) -> Collective,
     pub(crate) has_gemm: bool,
     pub(crate) norm: Option<NormKind>,
+    end: Option<End>,
 }
 
 impl Operation {
@@ -79,9 +94,15 @@ impl Operation {
         self.name
     }
 
+    /// Which end it is, if the other member runs another operation.
+    pub fn end(&self) -> Option<End> {
+        self.end
+    }
+
     /// The fields that all operations have, then its own.
     pub fn fields(&self) -> impl Iterator<Item = &'static FieldSpec> + use<> {
-        let common = [&WORLD_SIZE, &GROUP, &RANK, &TAG, &CHANNEL, &MODEL, &HAS_AFTER, &HAS_TOKEN];
+        let token = if self.end == Some(End::Sender) { &ONLY_OUTPUT_IS_TOKEN } else { &HAS_TOKEN };
+        let common = [&WORLD_SIZE, &GROUP, &RANK, &TAG, &CHANNEL, &MODEL, &HAS_AFTER, token];
         common.into_iter().chain(self.own_fields())
     }
 

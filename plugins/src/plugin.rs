@@ -170,7 +170,7 @@ impl Plugin {
         let Self { layer, phase, world, registration, channel, prepared } = self;
         let named = |error: Error| error.within(layer.title());
         let layout = prepared.layout.as_ref().expect("prepared tensors");
-        let inputs = &inputs[..prepared.input_count - usize::from(layer.signature.has_after)];
+        let inputs = &inputs[..prepared.input_count - layer.signature.unread_inputs.len()];
         let call = Call::new(layout, layer.id, inputs, outputs).map_err(named)?;
         let poison = || {
             let mut all = outputs.iter().zip(prepared.sides()[1]);

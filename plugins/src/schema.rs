@@ -5,7 +5,7 @@ use serde_json::{Value as Json, json};
 
 use crate::field::FieldSpec;
 use crate::fields::{HAS_BIAS, HAS_GATE, HAS_SHIFT};
-use crate::{Operation, operations};
+use crate::{End, Operation, operations};
 
 /// Every operation, as `mdtrt_schema` describes it.
 pub fn schema() -> Json {
@@ -19,17 +19,21 @@ fn describe(operation: &Operation) -> Json {
         let flag = Some(format!("has_{}", name(operand))).filter(|it| operation.takes(it));
         json!({"name": name(operand), "optional": !least.has(operand), "flag": flag})
     };
+    let like = json!({"name": "like", "optional": true, "flag": null});
+    let like = most.local.is_receiver.then_some(like);
     json!({
         "name": operation.name(),
         "fields": Json::from_iter(operation.fields().map(field)),
-        "inputs": Json::from_iter(most.operands().inputs().map(input)),
+        "inputs": Json::from_iter(most.operands().inputs().map(input).chain(like)),
         "outputs": Json::from_iter(most.operands().outputs().map(name)),
     })
 }
 
 /// A call of `operation` with all its optional tensors, or with none.
 fn extreme(operation: &Operation, has_all: bool) -> CallDesc {
-    let mut desc = CallDesc::plain(Collective::SUM, DataType::Fp32, Shape::SCALAR);
+    let collective = operation.end().map_or(Collective::SUM, |_| Collective::Send(0));
+    let mut desc = CallDesc::plain(collective, DataType::Fp32, Shape::SCALAR);
+    desc.local.is_receiver = operation.end() == Some(End::Receiver);
     let quant = if has_all { QuantKind::Nvfp4 } else { QuantKind::None };
     desc.local.gemm_type = if has_all { DataType::Fp8 } else { DataType::Fp32 };
     let has = |flag: &FieldSpec| has_all && operation.takes(flag.name);

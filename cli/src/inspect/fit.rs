@@ -73,7 +73,12 @@ fn by_rank(engines: &[Engine], world_size: u32) -> Result<Vec<&Engine>, String> 
 
 /// What all members' layers must share. Names may differ, if the tags are equal.
 fn identity(layer: &LayerSpec) -> String {
-    format!("{} {:?}", layer.operation().name(), layer.shared_fields().collect::<Vec<_>>())
+    format!("{} {:?}", call_name(layer), layer.shared_fields().collect::<Vec<_>>())
+}
+
+/// A `Send` and its `Recv` are one call.
+fn call_name(layer: &LayerSpec) -> &'static str {
+    layer.operation().end().map_or(layer.operation().name(), |_| "Send or Recv")
 }
 
 fn mismatches(ranks: &[&Engine]) -> Vec<String> {
@@ -81,6 +86,9 @@ fn mismatches(ranks: &[&Engine]) -> Vec<String> {
     let mut holders: BTreeMap<String, HashMap<usize, Vec<&LayerSpec>>> = BTreeMap::new();
     for (rank, engine) in ranks.iter().enumerate() {
         for layer in &engine.layers {
+            if let Err(error) = layer.check_end(rank as u32) {
+                return vec![format!("{}: {}: {error}", engine.path, layer.title())];
+            }
             holders.entry(identity(layer)).or_default().entry(rank).or_default().push(layer);
         }
     }
@@ -116,6 +124,10 @@ fn mismatches(ranks: &[&Engine]) -> Vec<String> {
                     )
                 }),
                 None => problems.entry((layer.name(), Some(member))).or_insert_with(|| {
+                    let title = match layer.operation().end() {
+                        Some(_) => format!("the other end of {title}"),
+                        None => title.to_string(),
+                    };
                     format!(
                         "{member_name} lacks {title}, which {holder} has; if nothing reads its \
                          output on that rank, the builder dropped it: chain it, as \
@@ -130,7 +142,7 @@ fn mismatches(ranks: &[&Engine]) -> Vec<String> {
 
 /// What `layer` has that `other` does not.
 fn difference(layer: &LayerSpec, other: &LayerSpec) -> String {
-    if layer.operation().name() != other.operation().name() {
+    if call_name(layer) != call_name(other) {
         return format!("operation {}", layer.operation().name());
     }
     let differing = layer.shared_fields().zip(other.shared_fields()).filter(|(a, b)| a != b);

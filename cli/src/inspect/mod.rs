@@ -140,6 +140,7 @@ fn collective(layer: &LayerSpec) -> serde_json::Value {
             // Through its shortest digits, or 1e-5 would show as 9.999999747378752e-6.
             Value::Float(number) => json!(number.to_string().parse::<f64>().ok()),
             Value::Ranks(ranks) => json!(ranks),
+            Value::Lengths(lengths) => json!(lengths),
             Value::Choice(word) => json!(word),
         };
     }

@@ -28,6 +28,8 @@ pub enum Collective {
     GatherToRoot(u32),
     /// Full to piece, from the given root.
     ScatterFromRoot(u32),
+    /// Piece to piece, from the given root, which has no output, to a member that has no input.
+    Send(u32),
 }
 
 /// All that transports need to know of a collective.
@@ -56,6 +58,7 @@ impl Collective {
             }
             Self::AllToAll => ("AllToAll", Pattern { splits_input, joins_output, ..plain }),
             Self::Broadcast(root) => ("Broadcast", Pattern { sole_sender: Some(root), ..plain }),
+            Self::Send(root) => ("Send/Recv", Pattern { sole_sender: Some(root), ..plain }),
             Self::ReduceToRoot(op, root) => {
                 let (reduce_op, sole_receiver) = (Some(op), Some(root));
                 ("ReduceToRoot", Pattern { reduce_op, sole_receiver, ..plain })
@@ -69,7 +72,7 @@ impl Collective {
         }
     }
 
-    /// Every collective, with this operation and root where it has one.
+    /// Every collective that all members call alike, with this operation and root where it has one.
     pub const fn all(op: ReduceOp, root: u32) -> [Self; 8] {
         [
             Self::AllReduce(op),
@@ -130,7 +133,7 @@ impl Collective {
 
     /// Whether the member `rank` receives data.
     pub(crate) fn receives(self, rank: u32) -> bool {
-        self.sole_receiver().is_none_or(|root| root == rank)
+        self != Self::Send(rank) && self.sole_receiver().is_none_or(|root| root == rank)
     }
 }
 

@@ -76,6 +76,8 @@ pub struct Local {
     pub wide: Operands,
     /// Those that have a row for each entry of the first axis of x.
     pub per_batch: Operands,
+    /// In a [`Collective::Send`], whether this is the end that receives.
+    pub is_receiver: bool,
     /// Whether there is an output whose only use is to order later calls.
     pub has_token: bool,
 }
@@ -202,6 +204,21 @@ impl CallDesc {
             ));
         }
         Ok(())
+    }
+
+    /// Fails if this is one end of a [`Collective::Send`], and `rank` is the other.
+    #[inline]
+    pub fn check_end(&self, rank: u32) -> Result<()> {
+        match self.collective {
+            Collective::Send(root) if (root == rank) == self.local.is_receiver => {
+                let due = if root == rank { "Send" } else { "Recv" };
+                Err(Error::invalid(format!(
+                    "`root` is {root}, so rank {rank} must run the {due}; swap the engines, or set \
+                     `root` to the rank that sends"
+                )))
+            }
+            _ => Ok(()),
+        }
     }
 
     pub(crate) fn has_gemm_scales(&self) -> bool {

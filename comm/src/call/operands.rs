@@ -1,6 +1,6 @@
 //! The one list of a call's tensors. Checks, shapes, poisoning and cutting by rows follow from it.
 
-use crate::{CallDesc, DataType, Fusion, QuantKind};
+use crate::{CallDesc, Collective, DataType, Fusion, QuantKind};
 
 /// What a tensor is to its call. Inputs, and then outputs, are given in this order.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd)]
@@ -110,8 +110,9 @@ impl CallDesc {
     /// Whether the call has `operand`.
     pub fn has(&self, operand: Operand) -> bool {
         let Fusion { has_gemm, has_bias, norm } = self.fusion;
+        let is_one_way = matches!(self.collective, Collective::Send(_));
         match operand {
-            Operand::X => !has_gemm,
+            Operand::X => !(has_gemm || is_one_way && self.local.is_receiver),
             Operand::A | Operand::W => has_gemm,
             Operand::AScale | Operand::WScale => self.has_gemm_scales(),
             Operand::Residual | Operand::Weight | Operand::NewResidual => norm.is_some(),
@@ -119,7 +120,7 @@ impl CallDesc {
             Operand::Bias => has_bias,
             Operand::Gate => norm.is_some_and(|norm| norm.has_gate),
             Operand::Scale => self.fusion.quant() != QuantKind::None,
-            Operand::Y => true,
+            Operand::Y => !is_one_way || self.local.is_receiver,
             Operand::BlockScales => self.fusion.quant() == QuantKind::Nvfp4,
             Operand::Token => self.local.has_token,
         }

@@ -168,7 +168,11 @@ fn pieces_params(layout: &CallLayout, route: Route) -> PiecesParams {
         bytes: layout.piece_bytes() as u64,
         sent_slots: if senders & own != 0 { receivers } else { 0 },
         received_slots: if receivers & own != 0 { senders } else { 0 },
-        stored_slots: if collective.reduce_op().is_some() { own } else { senders },
+        stored_slots: match collective.reduce_op() {
+            _ if !layout.desc.has(Operand::Y) => 0,
+            Some(_) => own,
+            None => senders,
+        },
         element: element(layout.desc.dtype),
         combine: collective.reduce_op().map_or(Combine::Keep, combine),
     }

@@ -54,6 +54,7 @@ struct Inner {
     transport: Box<dyn Transport>,
     health: Arc<Health>,
     members: Vec<u32>,
+    rank: u32,
     memory: MemoryKind,
     stale: AtomicBool,
 }
@@ -65,8 +66,8 @@ impl Channel {
         key: &ChannelKey,
         memory: MemoryKind,
     ) -> Self {
-        let (members, stale) = (key.members.clone(), false.into());
-        Self(Arc::new(Inner { transport, health, members, memory, stale }), None)
+        let (members, rank, stale) = (key.members.clone(), key.rank, false.into());
+        Self(Arc::new(Inner { transport, health, members, rank, memory, stale }), None)
     }
 
     pub(crate) fn while_chosen(self, choice: Option<Choice>) -> Self {
@@ -81,12 +82,13 @@ impl Channel {
 
     /// Runs `call`, or on a GPU queues it. If that fails, poisons the outputs.
     pub fn run(&self, call: &Call, stream: Stream) -> Result<()> {
-        let Inner { transport, health, members, memory, .. } = &*self.0;
+        let Inner { transport, health, members, rank, memory, .. } = &*self.0;
         if !call.group.members().iter().eq(members) {
             let ranks = call.group.ranks();
             let cause = format!("the group {ranks:?} is not the channel's {members:?}");
             return Err(Error::invalid(cause));
         }
+        call.desc.check_end(*rank)?;
         let run = || {
             transport.run(call, stream).map_err(|error| {
                 // The others are waiting for a kernel that will not run.

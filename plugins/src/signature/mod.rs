@@ -11,7 +11,7 @@ use mdtrt_comm::{
 
 use crate::field::Fields;
 use crate::fields::*;
-use crate::{Operation, TensorDesc};
+use crate::{End, Operation, TensorDesc};
 
 /// More inputs or outputs than any operation has.
 pub const MAX_TENSORS: usize = 12;
@@ -28,11 +28,13 @@ pub(crate) struct Signature {
     axis: i32,
     concat_axis: Option<i32>,
     output_type: Option<DataType>,
-    /// Whether there is a last input, which is no part of the call.
-    pub has_after: bool,
+    /// A receiver's field `shape`.
+    received_shape: Option<Vec<i32>>,
+    /// The last inputs, which are no part of the call.
+    pub unread_inputs: Vec<&'static str>,
 }
 
-/// Something about each input but `after`, by operand.
+/// Something about each input that the call reads, by operand.
 struct Inputs<T>(PerTensor<(Operand, T)>);
 
 impl<T: Copy> Inputs<T> {
@@ -52,19 +54,35 @@ impl Signature {
             quant: quant(fields),
         });
         let plain = CallDesc::plain((operation.collective)(fields), DataType::Fp32, Shape::SCALAR);
-        let has_gemm = operation.has_gemm;
+        let (has_gemm, is_receiver) = (operation.has_gemm, operation.end() == Some(End::Receiver));
+        let received_shape = is_receiver.then(|| fields.lengths(&SHAPE).to_vec());
+        let has_like = received_shape.iter().flatten().any(|&length| length < 0);
+        let unread = [("like", has_like), ("after", fields.is_set(&HAS_AFTER))];
         Self {
             template: CallDesc {
                 fusion: Fusion { has_gemm, has_bias: fields.is_set(&HAS_BIAS), norm },
-                local: Local { has_token: fields.is_set(&HAS_TOKEN), ..Local::default() },
+                local: Local {
+                    has_token: fields.is_set(&HAS_TOKEN),
+                    is_receiver,
+                    ..Local::default()
+                },
                 ..plain
             },
             ranks: fields.ranks(&GROUP).len(),
             axis: fields.get(&AXIS).map_or(0, |_| fields.integer(&AXIS)),
             concat_axis: fields.get(&CONCAT_AXIS).map(|_| fields.integer(&CONCAT_AXIS)),
-            output_type: has_gemm.then(|| output_type(fields)).flatten(),
-            has_after: fields.is_set(&HAS_AFTER),
+            output_type: match has_gemm {
+                true => output_type(fields),
+                false => is_receiver.then(|| fields.choice(&DTYPE, &DataType::ALL, DataType::name)),
+            },
+            received_shape,
+            unread_inputs: unread.into_iter().filter(|it| it.1).map(|it| it.0).collect(),
         }
+    }
+
+    /// Fails if `rank` must run the other end of the call.
+    pub fn check_end(&self, rank: u32) -> Result<()> {
+        self.template.check_end(rank)
     }
 
     pub fn outputs(&self) -> impl ExactSizeIterator<Item = Operand> + use<> {
@@ -99,7 +117,7 @@ impl Signature {
     /// The template, if `count` inputs suit it. Only their number shows whether a GEMM has scales.
     fn template_for(&self, count: usize) -> Result<CallDesc> {
         let fits =
-            |desc: &CallDesc| desc.operands().inputs().len() + usize::from(self.has_after) == count;
+            |desc: &CallDesc| desc.operands().inputs().len() + self.unread_inputs.len() == count;
         if fits(&self.template) {
             return Ok(self.template);
         }
@@ -114,12 +132,12 @@ impl Signature {
 
     fn input_names(&self, desc: &CallDesc) -> Vec<&'static str> {
         let names = desc.operands().inputs().map(Operand::name);
-        names.chain(self.has_after.then_some("after")).collect()
+        names.chain(self.unread_inputs.iter().copied()).collect()
     }
 
     fn add_types(&self, desc: &mut CallDesc, inputs: &[DataType]) -> Result<()> {
         let given = Inputs(desc.operands().inputs().zip(inputs.iter().copied()).collect());
-        desc.dtype = self.output_type.unwrap_or(inputs[0]);
+        desc.dtype = self.output_type.unwrap_or_else(|| inputs[0]);
         desc.local.gemm_type = given.get(Operand::A).unwrap_or_default();
         let is_wide = |(operand, dtype): &&(Operand, _)| {
             operand.extent() == Extent::NormParameter && *dtype == DataType::Fp32

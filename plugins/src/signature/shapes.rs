@@ -31,9 +31,10 @@ impl Signature {
     }
 
     pub(super) fn add_shapes(&self, desc: &mut CallDesc, inputs: &[&Shape]) -> Result<()> {
-        (desc.shape, desc.local.k) = match desc.fusion.has_gemm {
-            true => gemm_shape(inputs[0], inputs[1])?,
-            false => (*inputs[0], 0),
+        (desc.shape, desc.local.k) = match &self.received_shape {
+            Some(lengths) => (received_shape(lengths, inputs)?, 0),
+            None if desc.fusion.has_gemm => gemm_shape(inputs[0], inputs[1])?,
+            None => (*inputs[0], 0),
         };
         if desc.collective.has_axis() {
             desc.axis = axis_in(&desc.shape, "axis", self.axis)?;
@@ -58,7 +59,10 @@ impl Signature {
 
     fn rules(&self, desc: &CallDesc, output: Operand) -> DimRules {
         let axes = 0..desc.shape.dims().len();
-        let mut rules = DimRules::from_iter(axes.map(|axis| DimRule::copy(0, axis)));
+        let mut rules = match &self.received_shape {
+            Some(lengths) => received_rules(lengths),
+            None => axes.map(|axis| DimRule::copy(0, axis)).collect(),
+        };
         // A GEMM's x differs from a only in the last axis.
         if let Some(last) = rules.last_mut().filter(|_| desc.fusion.has_gemm) {
             *last = DimRule::copy(1, 0);
@@ -81,6 +85,27 @@ impl Signature {
         }
         rules
     }
+}
+
+fn received_rules(lengths: &[i32]) -> DimRules {
+    let rule = |&length: &i32| match length {
+        0.. => DimRule::constant(length.into()),
+        _ => DimRule::copy(0, (-1 - length) as usize),
+    };
+    lengths.iter().map(rule).collect()
+}
+
+fn received_shape(lengths: &[i32], inputs: &[&Shape]) -> Result<Shape> {
+    let rules = received_rules(lengths);
+    let is_lacking = |rule: &&DimRule| rule.input.is_some() && rule.axis >= inputs[0].dims().len();
+    if let Some(DimRule { axis, .. }) = rules.iter().find(is_lacking) {
+        return Err(Error::invalid(format!(
+            "`shape` is {lengths:?}, but `like` of shape {:?} has no axis {axis}; give a tensor that \
+             has the lengths which `shape` leaves open",
+            inputs[0]
+        )));
+    }
+    Shape::new(&ArrayVec::<_, MAX_DIMS>::from_iter(rules.iter().map(|rule| rule.apply(inputs))))
 }
 
 /// The shape of x, and K.

@@ -1,7 +1,7 @@
 use mdtrt_comm::DataType;
-use mdtrt_plugins::{DimRule, TensorDesc};
+use mdtrt_plugins::{DimRule, Phase, TensorDesc};
 
-use crate::support::{assert_fails, descs, plugin};
+use crate::support::{assert_fails, descs, plugin, try_named};
 
 const NORM: &str = "AllReduceRmsNorm epsilon=0";
 const LAYER: &str = "AllReduceLayerNorm epsilon=0 has_shift=1 has_gate=1";
@@ -137,4 +137,26 @@ fn the_builder_gets_rules_and_early_errors() {
     assert_eq!(scatter.output_types(&[DataType::Bf16]), Ok(vec![DataType::Bf16]));
     assert_fails(scatter.output_types(&[DataType::Int8]), "does not support int8");
     assert_fails(scatter.output_types(&[DataType::Bf16; 20]), "the number of inputs is 20");
+}
+
+#[test]
+fn a_receiver_takes_its_open_lengths_from_another_tensor() {
+    let outputs = |text: &str, inputs| {
+        plugin(&format!("{text} world_size=2")).describe_outputs(&descs(inputs))
+    };
+    assert_eq!(outputs("Send", "bf16:4,-1"), Ok(descs("int32:1")));
+    assert_eq!(outputs("Recv dtype=bool", ""), Ok(descs("bool:")));
+    assert_eq!(outputs("Recv dtype=fp16 shape=3,0 has_after=1", "int32:1"), Ok(descs("fp16:3,0")));
+    let dynamic = "Recv dtype=bf16 shape=-2,-1,8";
+    assert_eq!(outputs(dynamic, "int64:5,-1"), Ok(descs("bf16:-1,5,8")));
+    assert_fails(outputs(dynamic, "int64:5"), "`like` of shape [5] has no axis 1");
+    assert_fails(outputs(dynamic, ""), "give it 1: like");
+    for (text, refusal) in [
+        ("Send world_size=3", "set `group` to the rank that sends"),
+        ("Send world_size=2 rank=1", "rank 1 must run the Recv"),
+        ("Send world_size=2 has_token=0", "set it to only 1"),
+        ("Recv world_size=2 dtype=fp16 shape=-9", "lists -9"),
+    ] {
+        assert_fails(try_named("layer", text, Phase::Build), refusal);
+    }
 }

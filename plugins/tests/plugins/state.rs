@@ -7,7 +7,7 @@ use crate::support::{assert_fails, content, plugin, restore, sealed, try_named};
 const COMMON: &str = "world_size=4 group=[3,0,2] rank=2 tag=77 channel=5";
 
 /// The own fields of the states in `format1/`. Users' engines hold such bytes: never change them.
-const SAMPLES: [(&str, &str); 12] = [
+const SAMPLES: [(&str, &str); 14] = [
     ("AllReduce", "reduce_op=max"),
     ("AllGather", "axis=-1"),
     ("ReduceScatter", "reduce_op=avg axis=1"),
@@ -26,6 +26,8 @@ const SAMPLES: [(&str, &str); 12] = [
         "GemmAllReduceRmsNorm",
         "output_type=auto epsilon=1e-5 weight_offset=1.0 has_bias=1 quant=fp8",
     ),
+    ("Send", "root=2"),
+    ("Recv", "root=0 dtype=bf16 shape=[-1,576]"),
 ];
 
 #[test]
@@ -34,7 +36,9 @@ fn format_1_is_read_and_written_for_every_operation() {
     assert_eq!(names, SAMPLES.map(|(op, _)| op));
     for (op, own) in SAMPLES {
         let path = format!("{}/tests/plugins/format1/{op}.state", env!("CARGO_MANIFEST_DIR"));
-        let (sample, summary) = (fs::read(path).unwrap(), format!("{op} {COMMON} {own}"));
+        let common =
+            if ["Send", "Recv"].contains(&op) { COMMON.replace("3,", "") } else { COMMON.into() };
+        let (sample, summary) = (fs::read(path).unwrap(), format!("{op} {common} {own}"));
         assert_eq!(restore(op, &sample).unwrap().summary(), summary);
         let fresh = try_named("layers.0/é", &summary.replace(['[', ']'], ""), Phase::Build);
         assert_eq!(fresh.unwrap().state(), sample, "{op}");

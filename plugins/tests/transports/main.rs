@@ -24,6 +24,7 @@ mod graphs;
 mod kills;
 mod meeting;
 mod norm;
+mod pipeline;
 mod processes;
 mod refusals;
 mod repeats;

@@ -122,7 +122,7 @@ impl Scheduler {
                 output.copy(call, &chunk, false, sink)?;
             }
         }
-        if !receives && bytes > 0 {
+        if !receives && call.bytes(Operand::Y) > 0 {
             sink(Step::Zero { address: output.tensor.address, bytes: call.bytes(Operand::Y) })?;
         }
         Ok(())
@@ -212,6 +212,14 @@ impl Scheduler {
             }
             Collective::AllGather => sink(Step::AllGather(transfer)),
             Collective::Broadcast(root) => sink(Step::Broadcast { transfer, root: index_of(root) }),
+            // In place at both ends, which needs no connection that set-up has not made.
+            Collective::Send(root) => {
+                let at = from.max(to);
+                sink(Step::Broadcast {
+                    transfer: Transfer { from: at, to: at, bytes },
+                    root: index_of(root),
+                })
+            }
             Collective::AllToAll | Collective::GatherToRoot(_) | Collective::ScatterFromRoot(_) => {
                 let members = call.group.members();
                 let flows = |sender: usize, receiver: usize| {
