@@ -8,6 +8,8 @@
 # make wheel   dist/*.whl, with the library, the command and the header
 # make install the same under PREFIX (/usr/local), for CMake's find_package(mdtrt)
 # make bench   times the fused kernel beside FlashInfer's on this machine's first GPU
+# make bench-diffusion  times LayerNorm, inner axes and Ulysses' exchange there
+# make test-nccl  the whole tables of the `nccl` transport, on an NCCL that lets ranks share a GPU
 # make format  rewrites the sources as `make lint` wants them
 # make fuzz    runs each target of fuzz/ for FUZZ_SECONDS (600); `make fuzz-state` runs one
 #
@@ -45,6 +47,7 @@ TORCH_TENSORRT_2.15 := torch-tensorrt==2.15.0
 # Each is tested with the Torch-TensorRT of its number, if there is one.
 LATER_TORCH := 2.12 2.13 2.14 2.15 2.16
 PAIRED := $(foreach it,$(LATER_TORCH),$(if $(TORCH_TENSORRT_$(it)),$(it)))
+NCCL_2.32 := $(CURDIR)/build/nccl2.32/nvidia/nccl
 
 C_SOURCES = $(shell git ls-files '*.c' '*.cpp' '*.h' '*.cu' '*.cuh')
 CPP_BUILD := build/cpp$(if $(SANITIZE),-$(SANITIZE))
@@ -66,7 +69,7 @@ endif
 step = @printf '\n==> %s\n' "$(1)"
 
 .PHONY: bench build library demo test lint format test-rust test-cpp test-python fuzz clean
-.PHONY: demo-gpu wheel install test-slow test-torch report
+.PHONY: bench-diffusion test-nccl demo-gpu wheel install test-slow test-torch report
 .NOTPARALLEL:
 .DELETE_ON_ERROR:
 
@@ -114,6 +117,11 @@ test-rust: library
 	$(if $(RUNNABLE),$(CARGO_TEST) --tests -- --ignored $(RUNNABLE))
 	$(if $(filter 1,$(GPU)),$(CARGO_TEST) --tests -- --ignored --skip _needs_)
 
+test-nccl: library build/nccl2.32
+	MDTRT_NCCL="$(NCCL_2.32)/lib/libnccl.so.2" NCCL_MULTI_RANK_GPU_ENABLE=1 NCCL_MAX_CTAS=16 \
+	    NCCL_GRAPH_MIXING_SUPPORT=0 NCCL_SOCKET_IFNAME=lo \
+	    $(CARGO_TEST) --test transports -- --ignored ::nccl
+
 test-cpp: library $(TENSORRT_STAMP) $(LEAN)
 	$(call step,Running the C++ tests)
 ifdef SANITIZE
@@ -158,9 +166,13 @@ bench: build/benches/compare $(STAMPS)/plots
 	for ranks in 2 4 8; do timeout 600 $< $$ranks > build/benches/$$ranks.csv || exit; done
 	"$(BIN)/python" benches/report.py build/benches/performance.svg build/benches/[248].csv
 
-build/benches/compare: library build/flashinfer
-	"$(BIN)/cmake" -S benches -B $(@D) -DFLASHINFER_DATA="$(CURDIR)/build/flashinfer/flashinfer/data"
-	"$(BIN)/cmake" --build $(@D) --parallel 2
+bench-diffusion: build/benches/diffusion
+	for ranks in 2 4 8; do timeout 600 $< $$ranks || exit; done
+
+build/benches/compare build/benches/diffusion: library build/flashinfer build/nccl2.32
+	"$(BIN)/cmake" -S benches -B $(@D) -DNCCL_ROOT="$(NCCL_2.32)" \
+	    -DFLASHINFER_DATA="$(CURDIR)/build/flashinfer/flashinfer/data"
+	"$(BIN)/cmake" --build $(@D) --parallel 2 --target $(@F)
 
 clean:
 	rm -rf build dist target fuzz/target
@@ -207,6 +219,12 @@ build/flashinfer: | $(STAMPS)/venv
 	$(call step,Fetching FlashInfer for its headers)
 	rm -rf $@.part
 	$(PIP_INSTALL) --no-deps --target $@.part flashinfer-python==0.7.8
+	mv $@.part $@
+
+build/nccl2.32: | $(STAMPS)/venv
+	$(call step,Fetching NCCL 2.32)
+	rm -rf $@.part
+	$(PIP_INSTALL) --no-deps --target $@.part nvidia-nccl-cu13==2.32.7
 	mv $@.part $@
 
 $(LATER_TORCH:%=build/torch%): build/torch%: | $(STAMPS)/venv

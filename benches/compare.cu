@@ -136,20 +136,7 @@ class Comparison {
 };
 
 int main(int argc, char** argv) {
-  const int ranks = argc == 2 ? std::atoi(argv[1]) : 0;
-  if (ranks != 2 && ranks != 4 && ranks != 8) {
-    std::fprintf(stderr, "usage: compare 2|4|8\n");
-    return 2;
-  }
-  // Streams that shared a hardware queue, or a kernel loaded late, would wait for a spinning rank.
-  setenv("CUDA_DEVICE_MAX_CONNECTIONS", "32", 1);
-  setenv("CUDA_MODULE_LOADING", "EAGER", 1);
-
-  cudaDeviceProp gpu;
-  CUDA(cudaGetDeviceProperties(&gpu, 0));
-  std::printf("%s\n", gpu.name);
-
-  Comparison comparison(ranks);
+  Comparison comparison(set_up(argc, argv));
   comparison.time_ours("planned", "");
   comparison.time_ours("one-shot", "1000000000");
   comparison.time_ours("two-shot", "0");

@@ -31,6 +31,8 @@ struct Case {
   int tokens;
   int hidden;
   bool fp8;
+  // LayerNorm with a shift, in place of RMSNorm.
+  bool is_centred = false;
   size_t elements() const { return size_t(tokens) * hidden; }
 };
 
@@ -44,7 +46,7 @@ T* allocate(size_t count) {
 
 struct Rank {
   cudaStream_t stream;
-  bf16 *x, *residual, *weight, *sum, *y, *new_residual;
+  bf16 *x, *residual, *weight, *shift, *sum, *y, *new_residual;
   float* scale;
 };
 
@@ -63,27 +65,35 @@ static __global__ void randomise(bf16* values, size_t count, uint64_t seed) {
 
 // One block for each row. The residual must be exact, and y within the rounding of its type.
 static __global__ void count_wrong(Inputs inputs, Rank rank, Case c, unsigned* wrong) {
-  __shared__ double squares;
+  __shared__ double total, squares;
   const size_t row = size_t(blockIdx.x) * c.hidden;
   const auto residual_at = [&](size_t i) {
     float sum = 0;
     for (int r = 0; r < inputs.count; ++r) sum += float(inputs.x[r][i]);
     return double(float(bf16(float(bf16(sum)) + float(rank.residual[i]))));
   };
-  if (threadIdx.x == 0) squares = 0;
-  __syncthreads();
-  double mine = 0;
-  for (int h = threadIdx.x; h < c.hidden; h += blockDim.x) mine += pow(residual_at(row + h), 2);
-  atomicAdd(&squares, mine);
-  __syncthreads();
+  const auto add_up = [&](double& sum, auto term) {
+    if (threadIdx.x == 0) sum = 0;
+    __syncthreads();
+    double mine = 0;
+    for (int h = threadIdx.x; h < c.hidden; h += blockDim.x) mine += term(residual_at(row + h));
+    atomicAdd(&sum, mine);
+    __syncthreads();
+    return sum / c.hidden;
+  };
+  const double mean = c.is_centred ? add_up(total, [](double r) { return r; }) : 0;
+  const double variance = add_up(squares, [&](double r) { return (r - mean) * (r - mean); });
   for (int h = threadIdx.x; h < c.hidden; h += blockDim.x) {
     const double r = residual_at(row + h);
-    const double expected = r / sqrt(squares / c.hidden + kEpsilon) * float(rank.weight[h]);
+    const double shift = c.is_centred ? float(rank.shift[h]) : 0;
+    const double expected = (r - mean) / sqrt(variance + kEpsilon) * float(rank.weight[h]) + shift;
+    // Where the mean or the shift cancels, fp32's roundings of the terms remain.
+    const double cancelled = c.is_centred ? 0x1p-20 : 0;
     const double y = c.fp8 ? float(reinterpret_cast<__nv_fp8_e4m3*>(rank.y)[row + h]) * kScale
                            : float(rank.y[row + h]);
     const double allowed = c.fp8 ? fabs(expected) * (0x1p-4 + 0x1p-7) + kScale * 0x1p-9
                                  : fabs(expected) * (0x1p-8 + 0x1p-18);
-    if (float(rank.new_residual[row + h]) != r || !(fabs(y - expected) <= allowed)) {
+    if (float(rank.new_residual[row + h]) != r || !(fabs(y - expected) <= allowed + cancelled)) {
       atomicAdd(wrong, 1);
     }
   }
@@ -103,6 +113,9 @@ inline float median(std::vector<float> values) {
 // Queues one call for the rank with this index.
 using Enqueue = std::function<void(int)>;
 
+// Counts the wrong values of the rank with this index.
+using Check = std::function<void(Inputs, int, unsigned*)>;
+
 struct Timing {
   float microseconds;
   unsigned wrong;
@@ -116,7 +129,7 @@ class Harness {
       for (bf16** tensor : {&rank.x, &rank.residual, &rank.sum, &rank.y, &rank.new_residual}) {
         *tensor = allocate<bf16>(kMaxElements);
       }
-      rank.weight = allocate<bf16>(kMaxHidden);
+      for (bf16** row : {&rank.weight, &rank.shift}) *row = allocate<bf16>(kMaxHidden);
       rank.scale = allocate<float>(1);
       CUDA(cudaMemcpy(rank.scale, &kScale, sizeof(kScale), cudaMemcpyHostToDevice));
     }
@@ -127,6 +140,13 @@ class Harness {
 
   // The median of 9 replays of a graph on each rank, on fresh random data.
   Timing measure(const Case& c, const Enqueue& enqueue) {
+    return measure(c, enqueue, [&](Inputs inputs, int r, unsigned* wrong) {
+      count_wrong<<<c.tokens, 256>>>(inputs, ranks[r], c, wrong);
+    });
+  }
+
+  // The same for any other work than a norm.
+  Timing measure(const Case& c, const Enqueue& enqueue, const Check& check) {
     const int calls = c.tokens <= 128 ? 100 : 20;
     std::vector<cudaGraphExec_t> graphs;
     for (size_t r = 0; r < ranks.size(); ++r) {
@@ -138,7 +158,7 @@ class Harness {
     std::vector<float> times(9);
     for (float& time : times) time = replay(graphs) * 1000 / calls;
     for (cudaGraphExec_t graph : graphs) CUDA(cudaGraphExecDestroy(graph));
-    return {median(times), wrong_values(c)};
+    return {median(times), wrong_values(check)};
   }
 
   std::vector<Rank> ranks;
@@ -147,7 +167,7 @@ class Harness {
   void reset(Rank& rank, const Case& c) {
     for (bf16* input : {rank.x, rank.residual})
       randomise<<<512, 256>>>(input, c.elements(), ++seed_);
-    randomise<<<32, 256>>>(rank.weight, c.hidden, ++seed_);
+    for (bf16* row : {rank.weight, rank.shift}) randomise<<<32, 256>>>(row, c.hidden, ++seed_);
     for (bf16* output : {rank.y, rank.new_residual}) {
       CUDA(cudaMemset(output, 0xff, c.elements() * sizeof(bf16)));
     }
@@ -186,12 +206,12 @@ class Harness {
     return milliseconds;
   }
 
-  unsigned wrong_values(const Case& c) {
+  unsigned wrong_values(const Check& check) {
     Inputs inputs{};
     for (const Rank& rank : ranks) inputs.x[inputs.count++] = rank.x;
     unsigned wrong = 0;
     CUDA(cudaMemset(wrong_, 0, sizeof(wrong)));
-    for (const Rank& rank : ranks) count_wrong<<<c.tokens, 256>>>(inputs, rank, c, wrong_);
+    for (int r = 0; r < inputs.count; ++r) check(inputs, r, wrong_);
     CUDA(cudaMemcpy(&wrong, wrong_, sizeof(wrong), cudaMemcpyDeviceToHost));
     return wrong;
   }
@@ -202,3 +222,20 @@ class Harness {
   cudaEvent_t start_, done_, stop_;
   uint64_t seed_ = 0;
 };
+
+// Readies CUDA, prints the GPU's name, and returns the number of ranks that the arguments give.
+inline int set_up(int argc, char** argv) {
+  const int ranks = argc == 2 ? std::atoi(argv[1]) : 0;
+  if (ranks != 2 && ranks != 4 && ranks != 8) {
+    std::fprintf(stderr, "usage: %s 2|4|8\n", argv[0]);
+    std::exit(2);
+  }
+  // Streams that shared a hardware queue, or a kernel loaded late, would wait for a spinning rank.
+  setenv("CUDA_DEVICE_MAX_CONNECTIONS", "32", 1);
+  setenv("CUDA_MODULE_LOADING", "EAGER", 1);
+
+  cudaDeviceProp gpu;
+  CUDA(cudaGetDeviceProperties(&gpu, 0));
+  std::printf("%s\n", gpu.name);
+  return ranks;
+}

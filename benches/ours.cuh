@@ -94,6 +94,18 @@ class Ours {
     rms_norm<<<c.tokens, c.hidden / 8, 0, rank.stream>>>(rank.new_residual, rank.weight, rank.y);
   }
 
+  mdtrt_plugin* create(int32_t rank, const char* operation, std::vector<mdtrt_field> fields) const {
+    const int32_t size = plugins_.size();
+    fields.push_back({"world_size", &size, MDTRT_FIELD_INT32, 1});
+    fields.push_back({"rank", &rank, MDTRT_FIELD_INT32, 1});
+    mdtrt_plugin* plugin;
+    MDTRT(mdtrt_world_set_current(world_));
+    MDTRT(mdtrt_plugin_create(operation, operation, fields.data(), fields.size(), &plugin));
+    return plugin;
+  }
+
+  const Harness& harness() const { return harness_; }
+
  private:
   struct Plugins {
     mdtrt_plugin *sum, *norm, *norm_fp8;
@@ -104,23 +116,14 @@ class Ours {
   }
 
   void join(int32_t rank) {
-    const int32_t size = plugins_.size();
     const auto text = [](const char* name, const char* value) {
       return mdtrt_field{name, value, MDTRT_FIELD_CHAR, static_cast<int32_t>(std::strlen(value))};
     };
-    const auto create = [&](const char* operation, std::vector<mdtrt_field> fields) {
-      fields.push_back({"world_size", &size, MDTRT_FIELD_INT32, 1});
-      fields.push_back({"rank", &rank, MDTRT_FIELD_INT32, 1});
-      mdtrt_plugin* plugin;
-      MDTRT(mdtrt_plugin_create(operation, operation, fields.data(), fields.size(), &plugin));
-      return plugin;
-    };
     const mdtrt_field epsilon{"epsilon", &kEpsilon, MDTRT_FIELD_FLOAT32, 1};
-    MDTRT(mdtrt_world_set_current(world_));
     for (Plugins& layer : plugins_[rank]) {
-      layer = {create("AllReduce", {text("reduce_op", "sum")}),
-               create("AllReduceRmsNorm", {epsilon}),
-               create("AllReduceRmsNorm", {epsilon, text("quant", "fp8")})};
+      layer = {create(rank, "AllReduce", {text("reduce_op", "sum")}),
+               create(rank, "AllReduceRmsNorm", {epsilon}),
+               create(rank, "AllReduceRmsNorm", {epsilon, text("quant", "fp8")})};
     }
     MDTRT(mdtrt_world_connect(world_, rank, harness_.ranks[rank].stream));
   }
@@ -129,4 +132,30 @@ class Ours {
   // By rank and layer.
   std::vector<std::vector<Plugins>> plugins_;
   mdtrt_world* world_;
+};
+
+// One more layer on every rank, on the channel that `ours` has met on.
+class Layer {
+ public:
+  Layer(const Ours& ours, const char* operation, const std::vector<mdtrt_field>& fields)
+      : ranks_(ours.harness().ranks) {
+    for (size_t r = 0; r < ranks_.size(); ++r)
+      plugins_.push_back(ours.create(r, operation, fields));
+  }
+
+  Layer(const Layer&) = delete;
+
+  ~Layer() {
+    for (mdtrt_plugin* plugin : plugins_) mdtrt_plugin_destroy(plugin);
+  }
+
+  void enqueue(int r, const std::vector<mdtrt_tensor>& inputs,
+               const std::vector<mdtrt_tensor>& outputs) const {
+    MDTRT(mdtrt_plugin_enqueue(plugins_[r], inputs.data(), inputs.size(), outputs.data(),
+                               outputs.size(), ranks_[r].stream));
+  }
+
+ private:
+  const std::vector<Rank>& ranks_;
+  std::vector<mdtrt_plugin*> plugins_;
 };

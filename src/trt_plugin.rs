@@ -182,14 +182,11 @@ impl TrtPlugin {
         succeeds(self.caller, || {
             let Err(error) = guard::caught(|| step(self)) else { return Ok(()) };
             let Some(world) = self.plugin.world() else { return Err(error) };
-            let continues = CONTINUES_AFTER_ERRORS.load(Ordering::Relaxed);
-            match error.kind() {
-                // A group keeps its own failure.
-                ErrorKind::GroupFailed => {}
-                // The next layer's call would meet the others' call of this one.
-                _ if continues => world.abort(&error),
-                _ => world.record_refusal(&error),
+            // This rank's next call would meet the call that the others are still waiting in.
+            if error.kind() != ErrorKind::GroupFailed {
+                world.abort(&error);
             }
+            let continues = CONTINUES_AFTER_ERRORS.load(Ordering::Relaxed);
             if continues && poison(world).is_ok() { Ok(()) } else { Err(error) }
         })
     }

@@ -37,7 +37,7 @@ impl fmt::Display for Departure {
 pub(crate) enum Fault {
     Timeout { missing: u32, waited: Duration },
     Left { missing: u32, how: Departure },
-    Mismatch { other: u32, theirs: Option<Header> },
+    Mismatch { other: u32, theirs: Option<Box<Header>> },
     InUse,
     Rebound,
     Other(String),
@@ -75,7 +75,7 @@ impl fmt::Display for Fault {
             Self::Mismatch { other, theirs } => format!(
                 "rank {other} called {} instead; all ranks must make the same calls in the same \
                  order (`mdtrt inspect` compares their engines)",
-                theirs.as_ref().map_or("something else".into(), Header::to_string)
+                theirs.as_deref().map_or("something else".into(), Header::to_string)
             ),
             Self::InUse => "two calls ran at once on one channel; give engines that run at the \
                             same time different `channel` fields, and chain one engine's collectives with \

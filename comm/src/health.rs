@@ -60,7 +60,7 @@ impl Health {
 }
 
 /// Adds `error` to the file that the launcher has named, if it has.
-pub(crate) fn tell_launcher(error: &Error) {
+fn tell_launcher(error: &Error) {
     if let Some(path) = settings::path(settings::FAULT_FILE) {
         let file = File::options().append(true).create(true).open(path);
         // The error itself is logged, and matters more than this one.

@@ -37,9 +37,8 @@ const char* mdtrt_last_error(void);
 mdtrt_status mdtrt_check(void);
 
 /* For a host that drops TensorRT's status. A plugin that fails stops its engine, whose outputs then
- * keep what they held. While `enabled` is not 0, in the whole process, such a plugin instead fails
- * its world's groups, fills its outputs with NaN and reports success, so that the NaN reaches the
- * engine's outputs. */
+ * keep what they held. While `enabled` is not 0, in the whole process, such a plugin instead fills
+ * its outputs with NaN and reports success, so that the NaN reaches the engine's outputs. */
 void mdtrt_continue_after_errors(int32_t enabled);
 
 /* ---- The library ---- */

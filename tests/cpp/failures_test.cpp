@@ -95,10 +95,11 @@ TEST_F(Failures, ABadCallLeavesTheLastResultAndFailsTheCheck) {
     EXPECT_EQ(wrong.sum(), 3);
     EXPECT_PRED2(contains, failure(), call.cause);
 
-    // A program that heeds the status may try again, but the check remembers.
+    // Its next request must not be summed with the one that it was refused.
     wrong.overlaps = false;
-    ASSERT_TRUE(run_together(wrong, 10, other, 20));
-    EXPECT_EQ(wrong.sum(), 30);
+    EXPECT_FALSE(run_together(wrong, 10, other, 20));
+    EXPECT_NE(wrong.sum(), 30);
+    EXPECT_NE(other.sum(), 30);
     EXPECT_PRED2(contains, failure(), call.cause);
   }
 }

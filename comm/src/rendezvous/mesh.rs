@@ -12,7 +12,7 @@ use super::connection::{Connection, Ready, readable, wait};
 use super::message::{Frame, Message, Waiting, decode, encode};
 use super::worker::Worker;
 use super::{BootstrapConfig, TICK};
-use crate::failure::{Departure, Fault};
+use crate::failure::{Departure, Fault, REBOUND};
 use crate::health::Health;
 use crate::{Error, ErrorKind, Result, settings};
 
@@ -46,6 +46,10 @@ pub(crate) trait Observer: Send + Sync {
     }
     /// Called when that has changed on another member.
     fn member_waits(&self, _index: usize, _waiting: Option<Waiting>) {}
+    /// Whether ending the channel now would cut short a call, whose data the others must not trust.
+    fn is_in_call(&self) -> bool {
+        false
+    }
 }
 
 /// Dropping it says goodbye and ends the watching.
@@ -245,8 +249,12 @@ impl Mesh {
                         told = waiting;
                     }
                 }
-                if let Some(how) = health.departure() {
-                    self.leave(how);
+                match health.departure() {
+                    Some(Departure::Finished) if observer.is_in_call() => {
+                        self.leave(&Departure::Failed(REBOUND.into()));
+                    }
+                    Some(how) => self.leave(how),
+                    None => {}
                 }
                 if ready.has(stop) {
                     return;
@@ -290,7 +298,7 @@ impl Peer {
         match self.frame.as_ref().map(|frame| &frame.message) {
             Some(sent) if sent != expected => {
                 let theirs = if let Message::Data(header) = sent { Some(header) } else { None };
-                Err(Fault::Mismatch { other: rank, theirs: theirs.cloned() })
+                Err(Fault::Mismatch { other: rank, theirs: theirs.cloned().map(Box::new) })
             }
             // It cannot have finished without our frame, so it gave up; its next message says why.
             _ if self.connection.is_broken => {

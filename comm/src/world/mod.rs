@@ -12,7 +12,7 @@ use std::sync::{Arc, Mutex, OnceLock, Weak};
 pub use self::channel::{Channel, ChannelKey};
 use self::identity::Identity;
 pub use self::identity::{RankSource, WorldConfig};
-use crate::health::{Health, tell_launcher};
+use crate::health::Health;
 use crate::host::HostTransport;
 use crate::rendezvous::{self, BootstrapConfig};
 use crate::settings::{self, Env, Settings};
@@ -60,8 +60,6 @@ struct Binding {
     last_transport: Mutex<Option<&'static str>>,
     /// Retired by rebinding and failed by an abort, either of which ends the meetings in progress.
     health: Arc<Health>,
-    /// The first failure that a host was told of only by a status, which it may have dropped.
-    refusal: OnceLock<Error>,
 }
 
 impl World {
@@ -198,14 +196,6 @@ impl World {
         channel::poison(self.acting().0.memory(), buffer, dtype, stream)
     }
 
-    /// Makes [`Self::check`] fail with `error` until the world is rebound. Its groups go on working.
-    pub fn record_refusal(&self, error: &Error) {
-        if self.acting().0.binding().is_ok_and(|binding| binding.refusal.set(error.clone()).is_ok())
-        {
-            tell_launcher(error);
-        }
-    }
-
     /// Fails all the world's groups with `error`, those that are meeting or have yet to meet too.
     pub fn abort(&self, error: &Error) {
         if let Ok(binding) = self.acting().0.binding() {
@@ -218,12 +208,11 @@ impl World {
         }
     }
 
-    /// Fails if one of the world's groups has, or a call was refused. Waits for no call and no meeting.
+    /// Fails if one of the world's groups has, or the world was aborted. Waits for no call and no meeting.
     pub fn check(&self) -> Result<()> {
         let stale: Vec<_> = lock(&self.0.stale_graphs).iter().filter_map(Weak::upgrade).collect();
         stale.iter().try_for_each(|graphs| graphs.check_replays())?;
         let binding = self.binding()?;
-        binding.refusal.get().cloned().map_or(Ok(()), Err)?;
         if !binding.health.is_retired() {
             binding.health.check()?;
         }
@@ -248,7 +237,6 @@ impl Binding {
             channels: Mutex::default(),
             last_transport: Mutex::default(),
             health: Arc::default(),
-            refusal: OnceLock::new(),
         }))
     }
 

@@ -140,3 +140,41 @@ fn a_program_that_only_replays_sees_a_timeout_in_the_log(transport: Transport) {
         rank.barrier();
     });
 }
+
+tests!(a_replay_after_an_abort_does_not_pass_for_the_awaited_call: peer, shm, nccl);
+fn a_replay_after_an_abort_does_not_pass_for_the_awaited_call(transport: Transport) {
+    let case = Case::sum(1000, &[0, 1]);
+    Job::new(transport, 2).run(|rank| {
+        let (mut replay, _plugin) = Replay::capture(rank, &case);
+        replay.check(rank);
+        if rank.rank == 1 {
+            return assert_fails(rank.attempt(&case), &["rank 0 has failed: enough"]);
+        }
+        thread::sleep(Duration::from_millis(200));
+        rank.world.abort(&mdtrt_comm::Error::group_failed("enough"));
+        let staged = replay.start(rank);
+        assert_fails(rank.finish(), &["enough"]);
+        rank.verify_poisoned(&staged).unwrap();
+    });
+}
+
+// NCCL's aborted kernel goes on sending, so a call that the other rank begins later could end.
+tests!(rebinding_during_a_call_fails_the_other_ranks: nccl);
+fn rebinding_during_a_call_fails_the_other_ranks(transport: Transport) {
+    let case = Case::sum(1000, &[0, 1]);
+    Job::new(transport, 2).run(|rank| {
+        let (mut replay, _plugin) = Replay::capture(rank, &case);
+        replay.check(rank);
+        let config = rank.next_config();
+        if rank.rank == 0 {
+            replay.start(rank);
+            thread::sleep(Duration::from_millis(200));
+            rank.world.rebind(config).unwrap();
+            assert_fails(rank.finish(), &["rebound"]);
+        }
+        rank.barrier();
+        if rank.rank == 1 {
+            assert_fails(rank.world.check(), &["rank 0 has failed", "rebound"]);
+        }
+    });
+}

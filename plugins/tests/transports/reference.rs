@@ -53,7 +53,7 @@ pub fn expected(case: &Case, rank: u32) -> Vec<u8> {
                 ReduceScatter(op) => reduce(case, op, mine),
                 AllGather | GatherToRoot(_) => case.x(case.group[piece], all),
                 AllToAll => case.x(case.group[piece], mine),
-                Broadcast(root) => case.x(root, all),
+                Broadcast(root) | Send(root) => case.x(root, all),
                 ScatterFromRoot(root) => case.x(root, mine),
             }
         })

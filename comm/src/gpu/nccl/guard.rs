@@ -42,7 +42,8 @@ impl<'a> Guard<'a> {
             ..GuardParams::default()
         };
         // The token comes last, and is written in any case.
-        for (output, (buffer, dtype)) in params.outputs.iter_mut().zip(call.outputs()) {
+        let results = call.outputs().take(call.outputs().count() - usize::from(params.token != 0));
+        for (output, (buffer, dtype)) in params.outputs.iter_mut().zip(results) {
             let (address, bytes) = (buffer.address().addr() as u64, buffer.len() as u64);
             *output = Output { address, bytes, poison: poison_word(dtype) };
         }

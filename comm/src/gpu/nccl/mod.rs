@@ -73,6 +73,12 @@ impl NcclTransport {
         self.watched.resources().communicator.nccl()
     }
 
+    fn close_guard(&self) {
+        if let Err(error) = guard::close(&self.watched.resources().communicator) {
+            log::warn!("the graphs of a channel that has ended may still send: {error}");
+        }
+    }
+
     /// Queues all of `call` that lies between the guard's two kernels.
     ///
     /// # Safety
@@ -221,13 +227,12 @@ impl Transport for NcclTransport {
 
     fn halt(&self) {
         self.monitor.progress.halt();
+        self.close_guard();
     }
 
     fn revoke(&self) -> Option<Weak<dyn StaleGraphs>> {
         self.monitor.progress.revoke();
-        if let Err(error) = guard::close(&self.watched.resources().communicator) {
-            log::warn!("graphs captured before the rebinding may still send: {error}");
-        }
+        self.close_guard();
         Some(Arc::downgrade(&self.monitor) as _)
     }
 }

@@ -139,7 +139,9 @@ impl Monitor {
         let is_mismatch = self.progress.fault() == FAULT_MISMATCH;
         let own_wait = match (gpu, host) {
             (Some((call, waited)), _) if waited >= delay || is_mismatch => {
-                self.progress.header().map(|header| Waiting::OnGpu(call, header.into()))
+                // If the call has ended meanwhile, the header may be the next one's.
+                let header = self.progress.header().filter(|_| self.progress.call() == Some(call));
+                header.map(|header| Waiting::OnGpu(call, header.into()))
             }
             (_, Some((_, waited))) if waited >= delay => Some(Waiting::OnHost),
             _ => None,
@@ -174,7 +176,7 @@ impl Monitor {
         let Waiting::OnGpu(call, mine) = own_wait else { return None };
         lock(&self.waits).iter().zip(&self.members).find_map(|(wait, &other)| match wait {
             Some(Waiting::OnGpu(their_call, theirs)) if their_call == call && theirs != mine => {
-                Some(Fault::Mismatch { other, theirs: Some((**theirs).clone()) })
+                Some(Fault::Mismatch { other, theirs: Some(Box::new((**theirs).clone())) })
             }
             _ => None,
         })
@@ -287,6 +289,10 @@ impl Observer for Monitor {
 
     fn member_waits(&self, index: usize, waiting: Option<Waiting>) {
         lock(&self.waits)[index] = waiting;
+    }
+
+    fn is_in_call(&self) -> bool {
+        self.progress.call().is_some()
     }
 }
 

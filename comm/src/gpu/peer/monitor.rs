@@ -75,7 +75,7 @@ impl Monitor {
                 let arrived = self.status.read(offset_of!(Status, has_theirs)) != [0];
                 Fault::Mismatch {
                     other,
-                    theirs: header(offset_of!(Status, theirs)).filter(|_| arrived),
+                    theirs: header(offset_of!(Status, theirs)).filter(|_| arrived).map(Box::new),
                 }
             }
             FAULT_IN_USE => Fault::InUse,
