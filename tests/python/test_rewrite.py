@@ -109,7 +109,7 @@ def test_a_norm_computed_in_fp32_around_fp16(tail):
     body = ADD + "f = Cast<to=1>(r)  sq = Pow(f, two) " + MEAN + "q = Sqrt(v)  u = Div(f, q) "
     model = parse(body + tail, "float16[n,8] x, float16[n,8] res", "float16[n,8] y")
     result, _ = rewritten(model)
-    assert operations(result)[1:] == ["AllReduceRmsNorm"]
+    assert [it for it in operations(result) if it != "Cast"] == ["AllReduceRmsNorm"]
     assert_same_as_unsharded(model, result, tolerance=2e-3)
 
 
@@ -138,11 +138,11 @@ def test_what_is_not_part_of_the_norm_stays(body):
         (ADD + NORM, {"inputs": "float[?,8] x, float[?,8] res"}, "shape ['res[0]', 8]"),
         (ADD + "n = RMSNormalization(r, w)  y = Add(n, s)", {}, "2 nodes read s"),
         (ADD + "y = RMSNormalization<axis=0>(r, w)", {}, "over the axes [0]"),
-        (ADD + "y = LayerNormalization(r, w)", {}, "no RMSNorm reads r"),
+        (ADD + "y = Softmax(r)", {}, "no RMSNorm or LayerNorm reads r"),
         (ADD + ROOT.replace("last", "first") + "y = Div(r, root)", {}, "over the axes [0]"),
         (ADD + ROOT.replace("eps", "w") + "y = Div(r, root)", {}, "epsilon is not one constant"),
-        (ADD + ROOT + "y = Div(res, root)", {}, "no RMSNorm reads r"),
-        (ADD + ROOT + "i = Div(two, root)  y = Mul(r, i)", {}, "no RMSNorm reads r"),
+        (ADD + ROOT + "y = Div(res, root)", {}, "no RMSNorm or LayerNorm reads r"),
+        (ADD + ROOT + "i = Div(two, root)  y = Mul(r, i)", {}, "no RMSNorm or LayerNorm reads r"),
         (f"s = {SUM}(x)  r = Add(s, s) " + NORM, {}, "added to itself"),
         (f"r = {SUM}(x) " + NORM, {}, "not to a residual's Add"),
     ],

@@ -8,7 +8,7 @@ from mdtrt.onnx import _graphs
 from mdtrt.onnx._fuse import Report
 from mdtrt.onnx._graphs import is_op, subgraphs
 from mdtrt.onnx._liveness import needed_nodes
-from mdtrt.onnx._nodes import DOMAIN, field, layer_name, plugins, set_fields
+from mdtrt.onnx._nodes import DOMAIN, field, layer_name, plugins, results, set_fields
 
 # Names that start so are ours, which lets a second rewrite take the chain apart.
 TOKEN = "mdtrt_token"
@@ -20,7 +20,7 @@ def chain(model: ir.Model, report: Report) -> None:
     builder = _Chain(graph)
     _graphs.sort_nodes(graph)  # A fused node may stand before the producers of its inputs.
     needed = needed_nodes(graph)
-    for node in (node for node in plugins(graph) if node not in needed):
+    for node in (node for node in plugins(graph) if node not in needed and results(node)):
         report(
             f"{node.name}: no output needs {node.outputs[0].name} on every run, "
             "so the chain keeps it alive"
@@ -52,7 +52,8 @@ def _unlink(graph: ir.Graph, helpers: list[ir.Node]) -> None:
     for node in reversed(graph):
         ours = [i for i, it in enumerate(node.outputs) if _is_ours(it) and _is_unread(it)]
         if node.domain == DOMAIN:
-            if field(node, "has_token") and _is_unread(node.outputs[-1]):
+            # A Send has no other output, and so keeps its token.
+            if field(node, "has_token") and results(node) and _is_unread(node.outputs[-1]):
                 node.resize_outputs(len(node.outputs) - 1)
                 set_fields(node, {"has_token": 0})
         elif ours and is_op(node, "Constant", "Identity"):

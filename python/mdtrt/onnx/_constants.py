@@ -36,6 +36,24 @@ def constant(value: ir.Value | None) -> Array | None:
     return array
 
 
+def filled_with(value: ir.Value | None) -> float | None:
+    """0 or 1, if a stored row of any length holds nothing else. No cast changes these."""
+    while value is not None and is_op(value.producer(), "Cast", "Expand", "Identity", "Reshape"):
+        value = next(iter(value.producer().inputs), None)
+    if value is None:
+        return None
+    if is_op(value.producer(), "ConstantOfShape"):
+        tensor = attributes(value.producer()).get("value", ir.tensor([0.0]))
+    else:
+        tensor = stored(value)
+    if tensor is None or is_out_of_reach(tensor) or not tensor.dtype.is_floating_point():
+        return None
+    numbers = np.unique(tensor.numpy().astype(np.float64))
+    if isinstance(tensor, ir.ExternalTensor):
+        tensor.release()  # Each mapping holds a file open.
+    return float(numbers[0]) if len(numbers) == 1 and numbers[0] in (0, 1) else None
+
+
 def _apply(node: ir.Node, array: Array) -> Array:
     options = attributes(node)
     if node.op_type == "Identity":

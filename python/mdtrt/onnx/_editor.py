@@ -14,9 +14,15 @@ from mdtrt.onnx._graphs import is_op, subgraphs
 from mdtrt.onnx._nodes import DOMAIN, field, plugin_node, plugins
 from mdtrt.onnx._types import TensorType, tensor_types
 
+_BINARY = ("Add", "Div", "Mul", "Pow", "Reshape", "Sub")
+
 
 class NoMatch(Exception):
     """A pattern does not apply. The message tells the user why."""
+
+
+class NothingToFuse(NoMatch):
+    """The collective is as good as it can be, which needs no report."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -28,6 +34,7 @@ class Fusion:
     fields: dict[str, Any]
     inputs: Sequence[ir.Value | Callable[[], ir.Value]]  # A function makes one that is new.
     outputs: Sequence[ir.Value]  # The tensors that it makes instead of their present producers.
+    finish: Callable[[ir.Value], ir.Value] = lambda y: y  # Makes the first from the plugin's own.
 
 
 Pattern = Callable[["Editor", ir.Node], Fusion]
@@ -37,7 +44,7 @@ class Editor:
     """Changes a sorted model, which `tidy` makes whole again. No query walks the graph."""
 
     def __init__(self, model: ir.Model, trust_declared: bool) -> None:
-        self._graph = model.graph
+        self._graph, self.opset = model.graph, model.opset_imports.get("", 18)
         known = tensor_types(model, trust_declared=trust_declared)
         self.types: dict[ir.Value, TensorType] = defaultdict(TensorType, known)
         self._names = _graphs.Names(model.graph)
@@ -68,6 +75,12 @@ class Editor:
         if not _is_well_formed(readers[0]):
             raise NoMatch(f"the {readers[0].op_type} that reads {value.name} is not valid")
         return readers[0]
+
+    def is_output(self, value: ir.Value) -> bool:
+        return value in self._outputs
+
+    def is_read_once(self, value: ir.Value) -> bool:
+        return not self.is_output(value) and len(value.consumers()) == 1
 
     def is_ready(self, value: ir.Value, collective: ir.Node) -> bool:
         """Whether `collective` can read `value` and keep its place among the collectives."""
@@ -106,7 +119,8 @@ class Editor:
         self._place[node] = self._place[collective]
         self._note(node, inputs)
         token = collective.outputs[-1:] if field(collective, "has_token") else ()
-        for old, new in zip([*fusion.outputs, *token], node.outputs, strict=True):
+        made = [fusion.finish(node.outputs[0]), *node.outputs[1:]]
+        for old, new in zip([*fusion.outputs, *token], made, strict=True):
             self._drop(old.producer())
             _graphs.take_over(old, new)
             self.types[new] = self.types[old]
@@ -150,7 +164,7 @@ class Editor:
     def _note(self, node: ir.Node, sources: list[ir.Value]) -> None:
         places = [self._place.get(node, -1), *(self._waits_for.get(it, -1) for it in sources)]
         self._waits_for.update(dict.fromkeys(node.outputs, max(places)))
-        if not self._varying.isdisjoint(sources):
+        if not self._varying.isdisjoint(sources) or (node.domain, node.op_type) == (DOMAIN, "Recv"):
             self._varying.update(node.outputs)
 
 
@@ -160,6 +174,6 @@ def _is_unread(value: ir.Value) -> bool:
 
 def _is_well_formed(node: ir.Node) -> bool:
     """So that patterns may index its operands."""
-    is_binary = node.op_type in ("Add", "Div", "Mul", "Pow") or "Normalization" in node.op_type
+    is_binary = node.op_type in _BINARY or "Normalization" in node.op_type
     operands = node.inputs[: 1 + is_binary]
     return len(operands) == 1 + is_binary and None not in operands and bool(node.outputs)

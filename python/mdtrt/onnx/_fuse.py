@@ -7,7 +7,8 @@ from collections.abc import Callable, Hashable, Sequence
 import onnx_ir as ir
 
 from mdtrt._schema import operations
-from mdtrt.onnx._editor import Editor, Fusion, NoMatch, Pattern
+from mdtrt.onnx._editor import Editor, Fusion, NoMatch, NothingToFuse, Pattern
+from mdtrt.onnx._fuse_exchange import match_exchange
 from mdtrt.onnx._fuse_gemm import match_gemm
 from mdtrt.onnx._fuse_norm import match_norm
 from mdtrt.onnx._nodes import field, plugins
@@ -29,7 +30,7 @@ def fuse(ranks: Sequence[Rank], fuse_gemms: bool, trust_declared: bool) -> list[
     """Fuses the unchained models in place, and gives a summary for each."""
     editors = [Editor(rank.model, trust_declared) for rank in ranks]
     # For each operation, its patterns in order of preference.
-    patterns: dict[str, list[Pattern]] = {"AllReduce": [match_norm]}
+    patterns: dict[str, list[Pattern]] = {"AllReduce": [match_norm], "AllToAll": [match_exchange]}
     summaries = [f"{count} fused" for count in _run(ranks, editors, patterns)]
     if fuse_gemms:
         patterns = {name: [match_gemm] for name in operations() if f"Gemm{name}" in operations()}
@@ -69,7 +70,9 @@ def _run(
                 # Ranks that take different branches would meet a fused node with a plain one.
                 veto = "it is inside a branch or a loop, and another collective has its tag"
         for index, node in call.items():
-            if isinstance(fusion := found[index], NoMatch):
+            if isinstance(fusion := found[index], NothingToFuse):
+                continue
+            if isinstance(fusion, NoMatch):
                 ranks[index].report(f"{node.name}: not fused: {fusion}")
             elif veto:
                 ranks[index].report(f"{node.name}: not fused: {veto}")
@@ -87,6 +90,8 @@ def _match(editor: Editor, node: ir.Node, patterns: list[Pattern]) -> Fusion | N
     for pattern in patterns:
         try:
             return pattern(editor, node)
+        except NothingToFuse as nothing:
+            return nothing
         except NoMatch as obstacle:
             obstacles.append(str(obstacle))
     return NoMatch("; ".join(dict.fromkeys(obstacles)) or f"it is a {node.op_type} on this rank")

@@ -3,10 +3,12 @@
 import onnx_ir as ir
 
 from mdtrt._schema import operations
+from mdtrt.onnx._broadcasts import is_row
 from mdtrt.onnx._editor import Editor, Fusion, NoMatch
-from mdtrt.onnx._fuse_norm import check_float, fields_of_sum
+from mdtrt.onnx._fuse_norm import fields_of_sum
 from mdtrt.onnx._graphs import attributes, is_op
 from mdtrt.onnx._nodes import results
+from mdtrt.onnx._residual import check_float
 
 
 def match_gemm(graph: Editor, reduce: ir.Node) -> Fusion:
@@ -16,6 +18,8 @@ def match_gemm(graph: Editor, reduce: ir.Node) -> Fusion:
         if fields.pop(name):
             raise NoMatch(f"{operation} has no field `{name}`")
     x, *rest = reduce.inputs
+    if rest[1:] and not is_row(graph, rest[1], of=x):
+        raise NoMatch(f"{operation} takes one weight for the whole batch")
     gemm = x.producer()
     if not is_op(gemm, "MatMul", "Gemm") or len(operands := list(filter(None, gemm.inputs))) < 2:
         raise NoMatch(f"{x.name} does not come from a MatMul or a Gemm")

@@ -1,52 +1,37 @@
-"""AllReduce, a bias, the residual's Add and an RMSNorm as one AllReduceRmsNorm."""
+"""AllReduce, a bias, a gate, the residual's Add and a norm as one plugin."""
 
 from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 import onnx_ir as ir
-from onnx import TensorProto, helper
+from onnx import helper
 
 from mdtrt.onnx._editor import Editor, Fusion, NoMatch
-from mdtrt.onnx._graphs import is_op, other_input
+from mdtrt.onnx._graphs import attributes, is_op
 from mdtrt.onnx._nodes import node_fields
-from mdtrt.onnx._rms_norm import find_rms_norm, is_row
-from mdtrt.onnx._types import Dim
-
-_FLOATS = (TensorProto.FLOAT, TensorProto.FLOAT16, TensorProto.BFLOAT16)
+from mdtrt.onnx._norms import find_norm
+from mdtrt.onnx._residual import find_residual
+from mdtrt.onnx._types import TensorType
 
 
 def match_norm(graph: Editor, reduce: ir.Node) -> Fusion:
-    """What follows an AllReduce as one plugin, or NoMatch."""
+    """What follows an AllReduce as an AllReduceRmsNorm or an AllReduceLayerNorm, or NoMatch."""
     fields = fields_of_sum(reduce)
-    biases, residual, new_residual = find_residual(graph, reduce)
-    norm = find_rms_norm(graph, new_residual, reduce)
-    weight = norm.weight or _ones(graph, f"{reduce.name}/weight", like=new_residual)
+    residual = find_residual(graph, reduce)
+    norm = find_norm(graph, residual.new, reduce)
+    weight = norm.weight or _ones(graph, f"{reduce.name}/weight", like=residual.new)
+    optional = {"shift": norm.shift, "bias": residual.bias, "gate": residual.gate}
+    given = {name: value for name, value in optional.items() if value is not None}
+    fields |= {"epsilon": norm.epsilon, "weight_offset": norm.weight_offset}
+    before = "".join(f"a {name}, " for name in given if name != "shift")
     return Fusion(
-        f"{'a bias, ' * len(biases)}the residual and the norm that makes {norm.output.name}",
-        "AllReduceRmsNorm",
-        fields | {"epsilon": norm.epsilon, "has_bias": len(biases)},
-        [reduce.inputs[0], residual, weight, *biases],
-        [norm.output, new_residual],
+        f"{before}the residual and the norm that makes {norm.output.name}",
+        "AllReduceLayerNorm" if norm.is_centred else "AllReduceRmsNorm",
+        fields | {f"has_{name}": 1 for name in given},
+        [_reshaped(graph, reduce, residual.reshapes), residual.old, weight, *given.values()],
+        [norm.output, residual.new],
     )
-
-
-def find_residual(graph: Editor, reduce: ir.Node) -> tuple[list[ir.Value], ir.Value, ir.Value]:
-    """The bias that follows a sum, if any, then the residual and the new residual."""
-    x, total = reduce.inputs[0], reduce.outputs[0]
-    add, biases = _next_add(graph, total), []
-    addend = other_input(add, total)
-    if is_row(graph, addend, of=x) and graph.is_fixed(addend) and addend is not total:
-        total, biases = add.outputs[0], [addend]
-        add = _next_add(graph, total)
-    residual = other_input(add, total)
-    if residual is total:
-        raise NoMatch(f"{total.name} is added to itself")
-    for value in (*biases, residual):
-        if not graph.is_ready(value, reduce):
-            raise NoMatch(f"{value.name} needs a later collective")
-    _check_operands(graph, x, residual)
-    return biases, residual, add.outputs[0]
 
 
 def fields_of_sum(reduce: ir.Node) -> dict[str, Any]:
@@ -57,29 +42,22 @@ def fields_of_sum(reduce: ir.Node) -> dict[str, Any]:
     return fields
 
 
-def check_float(graph: Editor, value: ir.Value) -> None:
-    if graph.types[value].element not in _FLOATS:
-        raise NoMatch(f"{value.name} is not fp32, fp16 or bf16")
+def _reshaped(graph: Editor, reduce: ir.Node, reshapes: list[ir.Node]) -> Callable[[], ir.Value]:
+    """The sum's input, reshaped as its result was."""
 
+    def make() -> ir.Value:
+        x = reduce.inputs[0]
+        if reshapes and is_op(x.producer(), "Reshape"):
+            source, shape = x.producer().inputs[0], graph.types[reshapes[-1].outputs[0]].shape
+            if shape and None not in shape and graph.types[source].shape == shape:
+                return source
+        for node in reshapes:
+            inputs, element = [x, node.inputs[1]], graph.types[x].element
+            x = graph.add_node(reduce, "Reshape", inputs, f"{reduce.name}/x", **attributes(node))
+            graph.types[x] = TensorType(element, graph.types[node.outputs[0]].shape)
+        return x
 
-def _next_add(graph: Editor, value: ir.Value) -> ir.Node:
-    if not is_op(node := graph.only_reader(value), "Add"):
-        raise NoMatch(f"{value.name} goes to {node.op_type}, not to a residual's Add")
-    return node
-
-
-def _check_operands(graph: Editor, x: ir.Value, residual: ir.Value) -> None:
-    ours, theirs = graph.types[x].shape, graph.types[residual].shape
-    if ours is None or theirs is None:
-        raise NoMatch(f"the shape of {(x if ours is None else residual).name} cannot be inferred")
-    check_float(graph, x)
-    if not ours or len(ours) != len(theirs) or any(map(_may_broadcast, ours, theirs)):
-        raise NoMatch(f"the residual has the shape {list(theirs)}, and the sum {list(ours)}")
-
-
-def _may_broadcast(a: Dim, b: Dim) -> bool:
-    """Exported reshapes hide most lengths. The plugin checks those when it runs."""
-    return a != b and (1 in (a, b) or None not in (a, b))
+    return make
 
 
 def _ones(graph: Editor, name: str, like: ir.Value) -> Callable[[], ir.Value]:

@@ -35,7 +35,9 @@ def make_node(
     _check_no_gap(name, "" in inputs)
     written = _FOR_THE_PARSER | Plugin(operation, {"world_size": world_size, **fields}, name).fields
     node = onnx.helper.make_node(operation, inputs, outputs, name, domain=DOMAIN)
-    node.attribute.extend(onnx.helper.make_attribute(*field) for field in written.items())
+    for key, value in written.items():
+        kind = onnx.AttributeProto.INTS if isinstance(value, list) else None  # It may be empty.
+        node.attribute.append(onnx.helper.make_attribute(key, value, attr_type=kind))
     return node
 
 
