@@ -11,7 +11,7 @@ import sympy
 from onnx_shape_inference import ShapeInferenceContext, registry
 
 from mdtrt.onnx._graphs import subgraphs
-from mdtrt.shard._operators import ELEMENTWISE, attribute, kind
+from mdtrt.shard._operators import ELEMENTWISE, attribute, kind, optional_input
 from mdtrt.shard._shape_values import Dim, ShapeValues, as_dim, as_expression, small_constant
 
 
@@ -68,6 +68,10 @@ class Inference(ShapeInferenceContext):  # type: ignore[misc]
             result.shape = ir.Shape(
                 dims or [self.new_symbolic_dim() for _ in range(target.shape[0])]
             )
+        if operator == "GroupNormalization":
+            result.type, result.shape = node.inputs[0].type, node.inputs[0].shape
+        if operator == "Squeeze" and result.shape is not None and self._has_open_rank(node):
+            result.shape = None
         if result.shape is None:
             return
         if operator in ELEMENTWISE:
@@ -77,7 +81,12 @@ class Inference(ShapeInferenceContext):  # type: ignore[misc]
             self._broadcast(node, [target, list(node.inputs[0].shape)])
         elif operator == "Slice":
             self._slice(node)
+        elif operator == "Split" and optional_input(node, 1) is not None:
+            self._split(node)
+        elif operator == "Pad":
+            self._pad(node)
         elif operator == "Reshape":
+            self._cancel(result)
             self._width_from_reader(result)
             before, after = (map(as_expression, x.shape) for x in (node.inputs[0], result))
             self._must_equal(as_dim(sympy.Mul(*before)), as_dim(sympy.Mul(*after)))
@@ -140,6 +149,46 @@ class Inference(ShapeInferenceContext):  # type: ignore[misc]
             return self.new_symbolic_dim()
         extent = last - first
         return as_dim(extent if extent.is_nonnegative else sympy.Max(0, extent))
+
+    def _has_open_rank(self, squeeze: ir.Node) -> bool:
+        """With no axes named, Squeeze also drops a dynamic axis when that is 1."""
+        if (axes := optional_input(squeeze, 1)) is not None:
+            return axes.const_value is None
+        return not attribute(squeeze, "axes") and not squeeze.inputs[0].shape.is_static()
+
+    def _split(self, node: ir.Node) -> None:
+        """The library takes sizes that are not constant to be equal."""
+        if node.inputs[1].const_value is None:
+            sizes = self.values.get(node.inputs[1]) or [None] * len(node.outputs)
+            for output, size in zip(node.outputs, sizes, strict=True):
+                dims = list(node.inputs[0].shape)
+                dims[attribute(node, "axis", 0)] = self.new_symbolic_dim() if size is None else size
+                output.shape, output.const_value = ir.Shape(dims), None
+
+    def _pad(self, node: ir.Node) -> None:
+        """The library loses every axis to dynamic padding, and ignores `axes` unless constant."""
+        dims, pads = list(node.inputs[0].shape), self.values.get(node.inputs[1])
+        named = optional_input(node, 3)
+        axes = range(len(dims)) if named is None else self.values.get(named)
+        if pads is None or axes is None:
+            dims = [self.new_symbolic_dim() for _ in dims]
+        else:
+            for n, axis in enumerate(axes):
+                terms = (dims[axis], pads[n], pads[n + len(axes)])
+                dims[axis] = as_dim(sympy.Add(*map(as_expression, terms)))
+        node.outputs[0].shape = ir.Shape(dims)
+
+    def _cancel(self, value: ir.Value) -> None:
+        """For a -1, the library leaves such quotients as floor((96a + 96b) / (16a + 16b))."""
+
+        if value.shape.is_static():
+            return
+
+        def cancelled(quotient: sympy.Expr) -> sympy.Expr:
+            return sympy.floor(sympy.factor_terms(quotient))
+
+        exact = (as_expression(dim).replace(sympy.floor, cancelled) for dim in value.shape)
+        value.shape = ir.Shape(map(as_dim, exact))
 
     def _width_from_reader(self, value: ir.Value) -> None:
         """A -1 hides the width if the other lengths cannot be told, but a matrix then gives it."""

@@ -12,7 +12,8 @@ from mdtrt.shard._rules._gemms import labels
 from mdtrt.shard._source import Source
 
 _LARGE_SHARE = 0.02  # Of all weights, for all the layers of one size together.
-_LARGE_ALONE = 0.05  # Or else it must be of the usual size, unlike a single key/value head.
+_LEAST_SIZE = 1 / 3  # Of the median GEMM's weights. A single key/value head has less.
+_LARGE_ALONE = 0.05  # Of all weights.
 _ALWAYS_LARGE = 1 << 24
 _LEAST_WORK = 1 / 8  # Of the GEMMs' upper quartile. Routers and low-rank adapters have less.
 
@@ -54,7 +55,7 @@ def find_layers(source: Source, sizes: Sizes) -> dict[ir.Node, Layer]:
     works = sorted(layer.work for layer in gemms) or [1]
     least_work = works[len(works) * 3 // 4] * _LEAST_WORK
     usual_size = statistics.median_low([x.size for x in gemms if x.work >= least_work] or [1])
-    least_size = min(usual_size, together.total() * _LARGE_ALONE)
+    least_size = min(usual_size * _LEAST_SIZE, together.total() * _LARGE_ALONE)
     enough = min(together.total() * _LARGE_SHARE, _ALWAYS_LARGE)
     return {
         node: dataclasses.replace(

@@ -3,7 +3,7 @@
 import dataclasses
 import fnmatch
 import operator
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import Literal, get_args
 
 import onnx_ir as ir
@@ -30,7 +30,7 @@ class Options:
         if isinstance(self.keep_split, str):
             object.__setattr__(self, "keep_split", [self.keep_split])
 
-    def kept(self, graph: ir.Graph) -> list[ir.Value]:
+    def kept(self, graph: ir.Graph) -> Collection[ir.Value]:
         """The inputs and outputs that are to stay split."""
         values = {x.name: x for x in (*graph.inputs, *graph.outputs)}
         names = []
@@ -41,4 +41,4 @@ class Options:
                     f"no input or output matches {pattern!r}; the model has {', '.join(values)}"
                 )
             names += matches
-        return [values[name] for name in dict.fromkeys(names)]
+        return dict.fromkeys(values[name] for name in names)

@@ -2,7 +2,7 @@
 
 import collections
 import dataclasses
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping
 
 import onnx_ir as ir
 
@@ -25,7 +25,7 @@ def reads(source: Source, value: ir.Value) -> Iterator[tuple[ir.Node, int]]:
     return (place for place in source.readers.get(value, ()) if kind(place[0]) != "Shape")
 
 
-def needed_whole(source: Source, kept: Sequence[ir.Value]) -> set[ir.Value]:
+def needed_whole(source: Source, kept: Collection[ir.Value]) -> set[ir.Value]:
     """The values that leave the model whole, or that a branch or a loop reads."""
     inside = {x for values in source.captured.values() for x in values}
     return inside | (set(source.graph.outputs) - set(kept))
@@ -37,7 +37,7 @@ class Plan:
         source: Source,
         strategies: Mapping[ir.Node, Strategy],
         split_inputs: Mapping[ir.Value, Placement],
-        kept: Sequence[ir.Value],
+        kept: Collection[ir.Value],
     ) -> None:
         self.source, self.strategies, self.kept = source, strategies, kept
         self.placements = {x: at for x, at in split_inputs.items() if at is not WHOLE}

@@ -3,11 +3,12 @@
 import dataclasses
 from collections.abc import Collection, Mapping, Sequence
 
+import onnx_ir as ir
 import sympy
 
 from mdtrt._error import Error
 from mdtrt.shard._lengths import Sizes, evaluate
-from mdtrt.shard._operators import attribute, kind
+from mdtrt.shard._operators import RESHAPES, attribute, kind
 from mdtrt.shard._source import Source
 
 Range = tuple[int, int, int]  # The least, the usual and the most.
@@ -92,10 +93,35 @@ def _caches(source: Source) -> set[str]:
     return {dim.name for dim in found if dim.is_Symbol}
 
 
+def _position_limits(source: Source) -> list[sympy.Expr]:
+    """For each table that a Range indexes, by how much that runs past the table's end."""
+    limits = []
+    for node in source.nodes:
+        if kind(node) in ("Gather", "GatherND") and node.inputs[0] in source.weights:
+            rows = node.inputs[0].shape[attribute(node, "axis", 0)]
+            if (end := _end_of_range(source, node.inputs[1])) is not None and end.free_symbols:
+                limits.append(sympy.Max(end - rows, 0))
+    return limits
+
+
+def _end_of_range(source: Source, value: ir.Value) -> sympy.Expr | None:
+    if (node := value.producer()) is None:
+        return None
+    if kind(node) == "Range":
+        return (source.expressions(node.inputs[1]) or [None])[0]
+    if kind(node) in RESHAPES | {"Cast", "Expand", "Tile"}:
+        return _end_of_range(source, node.inputs[0])
+    if kind(node) == "Add" and (offset := source.expressions(node.inputs[1])):
+        end = _end_of_range(source, node.inputs[0])
+        return None if end is None else end + offset[0]
+    return None
+
+
 def _valid(source: Source, wanted: Sizes, pinned: Collection[str]) -> dict[str, int]:
-    """Moves sizes until lengths that must be equal are, and none that is computed is empty."""
+    """Moves sizes until the model's nodes accept them: until each condition is 0."""
     computed = (dim.expression for dim in source.origins)
     conditions = [a - b for a, b in sorted(source.equal_lengths, key=str)]
+    conditions += _position_limits(source)
     conditions += [sympy.Min(x, 1) - 1 for x in computed if x.has(sympy.floor)]
     conditions = [x for x in conditions if {y.name for y in x.free_symbols} <= wanted.keys()]
     sizes = dict(wanted)
