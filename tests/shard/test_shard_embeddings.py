@@ -1,16 +1,14 @@
-"""The split MiniLM gives its known embeddings. This file is also each rank's script.
+"""The split MiniLM gives its known embeddings.
 
 MDTRT_TEST_SHARDS may name a folder that holds Xenova/all-MiniLM-L6-v2, already split.
 """
 
 import os
-import sys
 from pathlib import Path
 
 import numpy as np
 import pytest
 
-import mdtrt.onnx
 from support import DEVICES, TRANSPORTS, python
 
 # "This is an example sentence" and "Each sentence is converted", with padding.
@@ -22,6 +20,13 @@ EXPECTED = [
     [0.086439, 0.076274, -0.039165, 0.044705, -0.095298, -0.079966],
 ]
 SIMILARITY = 0.404559
+RANK = """
+import sys, numpy, mdtrt.onnx
+model, device, feeds, result = sys.argv[1:]
+evaluator = mdtrt.onnx.Evaluator(model, device)
+(states,) = evaluator.run(dict(numpy.load(feeds)))
+numpy.savez(result, states=states, transport=evaluator.world.transport)
+"""
 
 
 def minilm():
@@ -37,8 +42,18 @@ def test_every_rank_gives_the_embeddings(device, tmp_path):
         folder = tmp_path / "shards"
         python("-m", "mdtrt.shard", minilm(), "--ranks", 2, "--out", folder, "--no-engines")
     ranks = len(list(Path(folder).glob("rank*.onnx")))
-    python(__file__, folder, device, tmp_path, "{rank}", ranks=ranks)
     assert ranks > 1
+    np.savez(tmp_path / "feeds.npz", **FEEDS)
+    model = Path(folder, "rank{rank}.onnx").resolve()
+    python(
+        "-c",
+        RANK,
+        model,
+        device,
+        tmp_path / "feeds.npz",
+        tmp_path / "result{rank}.npz",
+        ranks=ranks,
+    )
     for rank in range(ranks):
         result = np.load(tmp_path / f"result{rank}.npz")
         assert result["transport"] == os.environ.get("MDTRT_TRANSPORT", TRANSPORTS[device])
@@ -46,10 +61,3 @@ def test_every_rank_gives_the_embeddings(device, tmp_path):
         embeddings = pooled / np.linalg.norm(pooled, axis=1, keepdims=True)
         np.testing.assert_allclose(embeddings[:, ::64], EXPECTED, atol=1e-5, rtol=0)
         assert embeddings[0] @ embeddings[1] == pytest.approx(SIMILARITY, abs=1e-5)
-
-
-if __name__ == "__main__":
-    folder, device, results, rank = sys.argv[1:]
-    evaluator = mdtrt.onnx.Evaluator(Path(folder, f"rank{rank}.onnx"), device)
-    (states,) = evaluator.run(FEEDS)
-    np.savez(Path(results, f"result{rank}.npz"), states=states, transport=evaluator.world.transport)

@@ -48,7 +48,7 @@ def forget_inner_shapes(graph: ir.Graph) -> dict[ir.Value, ir.Shape | None]:
     They are often stale: making an input dynamic does not update them. Where nothing else can tell,
     in a loop's inputs and after an operator that is not ONNX's, the fixed lengths stay.
     """
-    inside = {}
+    inside: dict[ir.Value, ir.Shape | None] = {}
     for each in all_graphs(graph):
         results = [x for node in each for x in node.outputs]
         if each is not graph:

@@ -65,7 +65,8 @@ class Layout:
         return len(indices) if isinstance(at, Split) else self.tokens_per_rank(at.parts)
 
     def tokens_per_rank(self, parts: Sequence[Length]) -> Integers:
-        return functools.reduce(self._build.add, map(self._run, parts), 0)
+        none: Integers = 0
+        return functools.reduce(self._build.add, map(self._run, parts), none)
 
     def outer(self, original: ir.Value, x: ir.Value, at: Divided, count: Integers) -> Integers:
         """The factor before the split one, of which `x` has `count`."""

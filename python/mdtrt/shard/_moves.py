@@ -118,5 +118,6 @@ def _pad(indices: Indices, width: int) -> Indices:
 
 
 def _is_in_order(places: Integers, before: Integers, count: Integers) -> bool:
-    is_known = isinstance(places, np.ndarray) and isinstance(count, int) and isinstance(before, int)
-    return is_known and before == 1 and np.array_equal(places, np.arange(count))
+    if isinstance(places, np.ndarray) and isinstance(count, int) and isinstance(before, int):
+        return before == 1 and np.array_equal(places, np.arange(count))
+    return False

@@ -1,7 +1,8 @@
 """The contents of small tensors that shapes are computed from, where shape inference stops."""
 
 import math
-from typing import TypeAlias
+from collections.abc import Callable
+from typing import Any, TypeAlias
 
 import numpy as np
 import onnx_ir as ir
@@ -58,7 +59,7 @@ class ShapeValues:
                 columns = np.broadcast_arrays(*(_expressions(x or []) for x in given))
                 self._store(result, [_SYMBOLIC[operator](*x) for x in zip(*columns, strict=True)])
 
-    def _fold(self, node: ir.Node, arrays: dict[str, object]) -> None:
+    def _fold(self, node: ir.Node, arrays: dict[str, Any]) -> None:
         if len(node.outputs) == 1 and kind(node) not in ("If", "Loop", "Scan"):
             proto = ir.serde.serialize_node(node)
             with np.errstate(all="ignore"):
@@ -108,7 +109,7 @@ def _equal(a: sympy.Expr, b: sympy.Expr) -> bool | None:
     return False if is_decided or (b.is_negative and a.is_nonnegative) else None
 
 
-_SYMBOLIC = {
+_SYMBOLIC: dict[str, Callable[..., Any]] = {
     "Equal": _equal,
     "Where": lambda condition, a, b: a if condition else b,
     "Div": lambda a, b: sympy.floor(a / b) if a.is_nonnegative and b.is_positive else None,
