@@ -11,6 +11,7 @@ write_basic_package_version_file("${version_file}" VERSION ${version}
 
 file(INSTALL "${built}/mdtrt" DESTINATION "${PREFIX}/bin" TYPE PROGRAM)
 file(INSTALL "${built}/libmdtrt.so" DESTINATION "${PREFIX}/lib" TYPE PROGRAM)
-file(INSTALL "${checkout}/shim/include/mdtrt.h" DESTINATION "${PREFIX}/include")
+file(INSTALL "${checkout}/shim/include/mdtrt.h" "${checkout}/shim/include/mdtrt_network.h"
+     DESTINATION "${PREFIX}/include")
 file(INSTALL "${checkout}/cmake/mdtrtConfig.cmake" "${version_file}"
      DESTINATION "${PREFIX}/lib/cmake/mdtrt")

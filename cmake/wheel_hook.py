@@ -39,6 +39,7 @@ class CompiledParts(BuildHookInterface):  # type: ignore[type-arg]
             str(built / "libmdtrt.so"): "mdtrt/libmdtrt.so",
             str(built / "mdtrt"): "mdtrt/mdtrt",
             "shim/include/mdtrt.h": "mdtrt/include/mdtrt.h",
+            "shim/include/mdtrt_network.h": "mdtrt/include/mdtrt_network.h",
         }
 
     def _is_set_up(self) -> bool:

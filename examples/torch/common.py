@@ -1,9 +1,11 @@
 """What the examples share: a job, a compiler, and a block to split over ranks."""
 
 import contextlib
+import functools
 import os
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -12,6 +14,7 @@ from torch import nn
 from torch.distributed import _functional_collectives as collectives
 
 import mdtrt.torch
+from mdtrt.onnx import Evaluator
 
 
 @contextlib.contextmanager
@@ -51,6 +54,15 @@ def compare(result: torch.Tensor, expected: torch.Tensor) -> None:
     mdtrt.check()
     torch.testing.assert_close(result, expected, rtol=1e-3, atol=1e-3)
     print(f"rank {dist.get_rank()} matches the unsharded model")
+
+
+def evaluate(path: Path, inputs: Mapping[str, torch.Tensor]) -> list[torch.Tensor]:
+    """Runs this rank's ONNX file on the CPU, with no TensorRT."""
+    feeds = {name: x.cpu().numpy() for name, x in inputs.items()}
+    return list(map(torch.from_numpy, _evaluator(path).run(feeds)))
+
+
+_evaluator = functools.cache(Evaluator)
 
 
 class Block(nn.Module):

@@ -32,9 +32,15 @@ endfunction()
 add_layout(old TRT-RTX-1.4)
 add_layout(new TRT-Enterprise-11.4)
 
+add_library(real_network OBJECT real_network.cpp)
+set_target_properties(real_network PROPERTIES CXX_STANDARD 17)
+target_include_directories(real_network PRIVATE "${checkout}/shim/include")
+target_include_directories(real_network SYSTEM PRIVATE "${TensorRT_HEADER_SETS}"
+                           "${TensorRT_HEADER_SETS}/TRT-Enterprise-11.4")
+
 add_executable(mdtrt_tests main.cpp cases.cpp device.cpp engine.cpp onnx.cpp rank.cpp summer.cpp
                tensorrt.cpp header_as_c.c build_test.cpp capi_test.cpp contexts_test.cpp
-               failures_test.cpp run_test.cpp)
+               failures_test.cpp network_test.cpp run_test.cpp)
 set_source_files_properties(header_as_c.c PROPERTIES COMPILE_OPTIONS -pedantic)
 target_include_directories(mdtrt_tests PRIVATE "${checkout}/shim/include")
 target_include_directories(mdtrt_tests SYSTEM PRIVATE ${TensorRT_INCLUDE_DIRS})

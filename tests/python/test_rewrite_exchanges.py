@@ -150,7 +150,7 @@ def test_the_transpose_of_attention_itself_stays_or_is_made_anew():
     assert ulysses().transpose(0, 2, 1, 3).copies_left() == ["Transpose"]
     merged = Chain((3, 5, 2, 2, 7)).transpose(2, 1, 0, 3, 4).exchange().reshape(10, 3, 2, 7)
     assert merged.transpose(1, 2, 0, 3).copies_left() == ["Transpose"]
-    assert [node.op_type for node in merged.result.graph.node][0] == "AllToAll"
+    assert merged.result.graph.node[0].op_type == "AllToAll"
 
 
 def test_what_others_need_stays():

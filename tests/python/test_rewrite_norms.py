@@ -1,8 +1,10 @@
 """LayerNorm, gates and modulation: each result is run, and compared with the model as it was."""
 
+import numpy as np
 import onnx
 import pytest
 
+from mdtrt.onnx import rewrite
 from test_rewrite import ADD, MEAN, SUM, assert_same_as_unsharded, operations, parse, rewritten
 
 LAYER, RMS = "AllReduceLayerNorm", "AllReduceRmsNorm"
@@ -94,6 +96,18 @@ def test_a_near_miss_is_left_with_its_reason(body, shapes, reason):
     result, report = rewritten(model)
     assert reason in report
     assert operations(result) == ["AllReduce", *operations(model)[1:]]
+
+
+def test_long_rows_of_ones_and_zeros_in_another_file_give_way_to_the_modulation(tmp_path):
+    shapes = dict.fromkeys(["x", "res"], "float[n,5,4096]")
+    shapes |= dict.fromkeys(["scale", "shift"], "float[n,1,4096]")
+    model = model_of(ADD + "u = LayerNormalization(r, ones, zeros) " + MODULATED, **shapes)
+    for name, number in [("ones", 1), ("zeros", 0)]:
+        row = np.full(4096, number, np.float32)
+        model.graph.initializer.append(onnx.numpy_helper.from_array(row, name))
+    onnx.save(model, tmp_path / "in.onnx", save_as_external_data=True, size_threshold=0)
+    result = rewrite(tmp_path / "in.onnx", rank=0, report=lambda _: None)
+    assert [list(node.input) for node in result.graph.node] == [["x", "res", "scale", "shift"]]
 
 
 def test_a_block_that_gates_adds_and_normalises_in_fp32():

@@ -29,12 +29,17 @@ def op_calls(size, device="cpu"):
         (ours.all_reduce, (x.t(),), {"reduce_op": "max"}),
         (ours.all_gather, (x,), {"axis": -1}),
         (ours.reduce_scatter, (x,), {"reduce_op": "sum"}),
-        (ours.all_to_all, (x,), {}),
+        (ours.all_to_all, (x,), {"concat_axis": 1}),
         (ours.broadcast, (x,), {"root": size - 1}),
         (ours.reduce_to_root, (x,), {"reduce_op": "avg"}),
         (ours.gather_to_root, (x,), {}),
         (ours.scatter_from_root, (x,), {"axis": 1}),
         (norm, (x, residual, weight, weight.bfloat16()), {"epsilon": 1e-6}),
+        (
+            ours.all_reduce_layer_norm,
+            (x, residual, weight, weight, None, weight),
+            {"epsilon": 1e-6},
+        ),
         (ours.gemm_all_reduce, (x, w[:8], None, None, w[0, :8]), {}),
         (ours.gemm_all_reduce_rms_norm, (x, w, residual, weight), {"epsilon": 1e-6}),
         (norm, (x, residual, weight, None, scale), {"epsilon": 1e-6, "quant": "fp8"}),
@@ -61,6 +66,9 @@ class Function(torch.nn.Module):
 def every_op():
     """A module of two ranks that calls each op once, its inputs, and those calls."""
     calls = [call for call in op_calls(2) if "quant" not in call[2]]
+    pair, x = {"world_size": 2}, calls[-1][1][:1]
+    calls.append((ours.send.default, x, pair | {"root": 0}))
+    calls.append((ours.recv.default, x, pair | {"root": 1, "dtype": "bf16", "shape": [-1, 3]}))
     module = Function(lambda x: [op(x, *args[1:], **kwargs) for op, args, kwargs in calls])
     return module.eval(), calls[-1][1][:1], calls
 

@@ -107,13 +107,11 @@ def written_meanwhile(x, residual, weight):
 NEAR_MISSES = {
     "the sum is read": lambda *xs: spelled_out(*xs)[:2],
     "the variance is read": lambda *xs: spelled_out(*xs)[::2],
-    "the unweighted norm is read": lambda *xs: spelled_out(*xs)[::3],
     "a maximum": lambda *xs: spelled_out(*xs, op="max")[0],
     "another axis": lambda *xs: spelled_out(*xs, axis=0)[0],
     "another power": lambda *xs: spelled_out(*xs, power=4)[0],
     "a scaled residual": lambda *xs: spelled_out(*xs, alpha=2)[0],
     "a broadcast residual": lambda x, r, w: spelled_out(x, r[:1], w)[0],
-    "a weight for each row": lambda x, r, w: spelled_out(x, r, x)[0],
     "two axes": lambda x, r, w: torch.rms_norm(reduced(x) + r, [3, H], None, 0.1),
     "the input is overwritten": written_meanwhile,
 }
@@ -127,6 +125,49 @@ def test_what_the_near_misses_depart_from_is_fused():
 def test_a_near_miss_keeps_its_plain_all_reduce(name):
     inputs = (*torch.randn(2, 3, H), torch.randn(H))
     check(NEAR_MISSES[name], inputs, PLAIN)
+
+
+@pytest.mark.parametrize(
+    "function", [lambda *xs: spelled_out(*xs)[::3], lambda x, r, _: spelled_out(x, r, x)[0]]
+)
+def test_a_weight_that_cannot_be_taken_follows_the_fused_norm(function):
+    check(function, (*torch.randn(2, 3, H), torch.randn(H)), FUSED)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_an_adaptive_layer_norm_is_fused_whole_and_decomposed(dtype):
+    def forward(x, residual, gate, scale, shift):
+        residual = residual + gate * reduced(x)
+        return torch.layer_norm(residual, [H], eps=0.1) * (1 + scale) + shift, residual
+
+    inputs = (*torch.randn(2, 2, 3, H).to(dtype), *torch.randn(3, 2, 1, H).to(dtype))
+    for decompositions in (None, get_decompositions([torch.ops.aten.native_layer_norm])):
+        tolerance = 1e-5 if dtype == torch.float32 else 0.04
+        module = check(
+            forward, inputs, {"mdtrt::all_reduce_layer_norm": 1}, decompositions, tolerance
+        )
+        assert not [node for node in module.graph.nodes if node.name.startswith(("add", "mul"))]
+
+
+def test_a_layer_norm_takes_its_cast_to_fp8():
+    def forward(x, residual, weight):
+        y = torch.layer_norm(reduced(x) + residual, [H], weight, weight, 0.1)
+        return (y / 0.25).to(FP8).float()
+
+    random = torch.Generator().manual_seed(0)
+    inputs = (*torch.randn(2, 3, H, generator=random), torch.randn(H, generator=random))
+    assert quants(check(forward, inputs, {"mdtrt::all_reduce_layer_norm": 1})) == ["fp8"]
+
+
+def test_a_gemm_stays_if_its_plugin_lacks_the_gate_or_the_modulation():
+    def forward(x, w, modulation):
+        gated = torch.rms_norm(x + modulation * reduced(x @ w.t()), [H], None, 0.1)
+        return torch.rms_norm(x + reduced(gated @ w.t()), [H], None, 0.1) * modulation
+
+    inputs = (torch.randn(2, 3, H), torch.randn(H, H), torch.randn(2, 1, H))
+    module = mdtrt.torch.fuse(make_fx(forward)(*inputs), fuse_gemms=True)
+    assert calls_in(module.graph) == {"mdtrt::all_reduce_rms_norm": 2}
+    torch.testing.assert_close(module(*inputs), forward(*inputs), rtol=1e-4, atol=1e-4)
 
 
 def test_a_type_that_the_plugins_lack_stays_with_torch():
@@ -186,15 +227,18 @@ def test_model_optimizers_quantizers_are_fused(quantize, due, scale, error):
 
 
 def test_a_sum_is_not_moved_past_another_collective():
-    def forward(x, residual, weight):
+    def forward(x, residual, weight, needs_second=False):
         first, second = reduced(x), reduced(x + 1, "max")
+        residual = second * 2 if needs_second else residual * 2
         return torch.rms_norm(first + residual, [H], weight, 0.1), second
 
-    module = check(forward, (*torch.randn(2, 3, H), torch.randn(H)), {"mdtrt::all_reduce": 2})
-    assert [n.kwargs["reduce_op"] for n in module.graph.nodes if "group" in n.kwargs] == [
-        "sum",
-        "max",
-    ]
+    def order(module):
+        return [n.kwargs.get("reduce_op") for n in module.graph.nodes if "group" in n.kwargs]
+
+    inputs = (*torch.randn(2, 3, H), torch.randn(H))
+    assert order(check(lambda *xs: forward(*xs), inputs, FUSED | PLAIN)) == [None, "max"]
+    module = check(lambda *xs: forward(*xs, True), inputs, {"mdtrt::all_reduce": 2})
+    assert order(module) == ["sum", "max"]
 
 
 @pytest.mark.parametrize(
@@ -284,6 +328,41 @@ def test_inductor_keeps_a_collective_that_nothing_reads():
     with plugin_calls() as calls:
         torch.compile(forward, fullgraph=True)(torch.ones(16, 16))
     assert calls == {"ReduceToRoot": 1}
+
+
+def test_a_recv_needs_no_tensor_and_takes_dynamic_lengths_from_one():
+    pair = {"world_size": 2, "root": 1}
+
+    def forward(x):
+        fixed = ours.recv(**pair, dtype="bool", shape=[2, 3])
+        ours.send(fixed, world_size=2)
+        return (
+            fixed,
+            ours.recv(x, **pair, dtype="uint8", shape=[-1, 7]),
+            ours.recv(x, **pair, dtype="fp16"),
+        )
+
+    program = mdtrt.torch.fuse(exported(forward, [], (torch.ones(4, 3),)))
+    assert calls_in(program.graph) == {"mdtrt::recv": 3, "mdtrt::send": 1}
+    x = next(iter(program.graph.nodes)).meta["val"]
+    results = (node.meta["val"] for node in program.graph.output_node().args[0])
+    due = [(torch.bool, (2, 3)), (torch.uint8, (x.shape[0], 7)), (torch.half, ())]
+    assert [(y.dtype, y.shape) for y in results] == due
+    assert ours.recv(torch.ones(1, device="meta"), **pair, dtype="fp32").device.type == "meta"
+
+
+def test_inductor_fuses_an_adaptive_layer_norm():
+    def forward(x, residual, modulation):
+        gate, scale, shift = modulation[:, None].chunk(3, -1)
+        residual = residual + gate * reduced(x)
+        return torch.layer_norm(residual, [H]) * (1 + scale) + shift, residual
+
+    compiled = torch.compile(forward, dynamic=True, fullgraph=True)
+    for batch in (2, 5):
+        inputs = (*torch.randn(2, batch, 3, H), torch.randn(batch, 3 * H))
+        with plugin_calls() as calls:
+            torch.testing.assert_close(compiled(*inputs), forward(*inputs))
+        assert calls == {"AllReduceLayerNorm": 1}
 
 
 def test_aot_inductor_keeps_torchs_collectives():

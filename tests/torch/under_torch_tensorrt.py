@@ -161,6 +161,23 @@ def test_every_op_has_a_converter(layers):
         assert {key: layer[key] for key in kwargs} == pytest.approx(kwargs)
 
 
+def test_a_recv_with_no_input_keeps_its_place(layers):
+    def forward(x):
+        ours.send(x, world_size=2)
+        return ours.recv(world_size=2, root=1, dtype="fp32", shape=[4, 2]) + x
+
+    convert(exported(forward, [], (torch.ones(2),)))
+    send, recv = layers
+    assert (send["plugin"], recv["plugin"], recv["inputs"]) == ("Send", "Recv", send["outputs"])
+
+
+def test_bytes_stay_out_of_the_engine(layers):
+    gather = Function(lambda x: ours.all_gather((x + 1).to(torch.uint8), world_size=2))
+    module, _ = lower(torch.export.export(gather, (torch.ones(2),)))
+    split, _ = partitioning.fast_partition(module, min_block_size=1)
+    assert "mdtrt.all_gather.default" in nodes_left_to_torch(split)
+
+
 def test_where_networks_take_no_plugins_our_ops_stay_in_torch(two_ranks):
     module, _ = lower(exported(lambda x: reduced(x + 1), [], (torch.ones(4, 2),)))
     split, _ = partitioning.fast_partition(module, min_block_size=1)

@@ -76,6 +76,9 @@ class Editor:
             raise NoMatch(f"the {readers[0].op_type} that reads {value.name} is not valid")
         return readers[0]
 
+    def element_of(self, value: ir.Value) -> int:
+        return self.types[value].element
+
     def is_output(self, value: ir.Value) -> bool:
         return value in self._outputs
 
@@ -120,6 +123,8 @@ class Editor:
         self._note(node, inputs)
         token = collective.outputs[-1:] if field(collective, "has_token") else ()
         made = [fusion.finish(node.outputs[0]), *node.outputs[1:]]
+        if made[0] is not node.outputs[0]:
+            self.types[node.outputs[0]] = TensorType(self.element_of(fusion.outputs[0]))
         for old, new in zip([*fusion.outputs, *token], made, strict=True):
             self._drop(old.producer())
             _graphs.take_over(old, new)

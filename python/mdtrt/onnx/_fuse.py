@@ -7,6 +7,7 @@ from collections.abc import Callable, Hashable, Sequence
 import onnx_ir as ir
 
 from mdtrt._schema import operations
+from mdtrt.onnx._bytes import widen_bytes
 from mdtrt.onnx._editor import Editor, Fusion, NoMatch, NothingToFuse, Pattern
 from mdtrt.onnx._fuse_exchange import match_exchange
 from mdtrt.onnx._fuse_gemm import match_gemm
@@ -36,6 +37,8 @@ def fuse(ranks: Sequence[Rank], fuse_gemms: bool, trust_declared: bool) -> list[
         patterns = {name: [match_gemm] for name in operations() if f"Gemm{name}" in operations()}
         for index, count in enumerate(_run(ranks, editors, patterns)):
             summaries[index] += f", {count} with their GEMMs"
+    for rank, editor in zip(ranks, editors, strict=True):
+        widen_bytes(rank.model, editor.element_of, rank.report)
     return summaries
 
 

@@ -106,7 +106,9 @@ class _Writer:
         return self._node("Shape", self._source)
 
     def _numbers(self, *numbers: int) -> ir.Value:
-        return self._graph.add_constant(f"{self._exchange.name}/lengths", np.int64(numbers))
+        return self._graph.add_constant(
+            f"{self._exchange.name}/lengths", np.array(numbers, np.int64)
+        )
 
     def _node(self, op_type: str, *inputs: ir.Value, **options: object) -> ir.Value:
         name = f"{self._exchange.name}/{op_type}"

@@ -41,7 +41,9 @@ class Lengths:
 
     def integers(self, value: ir.Value | None) -> list[sympy.Expr]:
         """The elements of a tensor that holds lengths."""
-        if (array := self._graph.constant(value)) is not None and array.dtype.kind == "i":
+        if (array := self._graph.constant(value)) is not None:
+            if array.dtype.kind != "i" or array.ndim > 1:
+                raise Unknown
             return [sympy.Integer(number) for number in array.reshape(-1).tolist()]
         node = value.producer() if value else None
         if node is None or node.domain or len(self._graph.types[value].shape or ()) > 1:

@@ -1,5 +1,6 @@
 """Recognising an RMSNorm or a LayerNorm over the last axis, as one node or spelled out."""
 
+import contextlib
 import dataclasses
 from collections.abc import Iterator
 
@@ -11,6 +12,7 @@ from mdtrt.onnx._broadcasts import is_parameter
 from mdtrt.onnx._constants import filled_with
 from mdtrt.onnx._editor import Editor, NoMatch
 from mdtrt.onnx._graphs import attributes, is_op, other_input
+from mdtrt.onnx._lengths import UNREADABLE, Lengths
 
 _NODES = ("LayerNormalization", "RMSNormalization", "SimplifiedLayerNormalization")
 
@@ -84,7 +86,7 @@ class _Search:
         multiplied = (node for _, node in self._readers(inputs, "Mul"))
         squares = [node.outputs[0] for node in multiplied if set(node.inputs) <= set(inputs)]
         means = self._means(squares + self._powers(inputs, 2))
-        for mean, add in self._readers([it for mean in means for it in self._casts(mean)], "Add"):
+        for mean, add in self._readers([copy for it in means for copy in self._casts(it)], "Add"):
             epsilon = self._scalar(other_input(add, mean))
             if self._is_epsilon(epsilon):
                 for normalised in self._divided_by_root(inputs, add.outputs[0]):
@@ -98,13 +100,29 @@ class _Search:
                 np.ravel(np.asarray(axes)).tolist()
             ):
                 continue
-            if options.get("keepdims", 1) and node.op_type == "ReduceMean":
-                yield result
-            elif options.get("keepdims", 1):
-                for _, divided in self._readers([result], "Div"):
-                    count = self._scalar(divided.inputs[1])
-                    if count is not None and count == self._shape[-1]:
-                        yield divided.outputs[0]
+            kept = [result] if options.get("keepdims", 1) else self._unsqueezed(result)
+            if node.op_type == "ReduceMean":
+                yield from kept
+                continue
+            for _, divided in self._readers(kept, "Div"):
+                count = self._scalar(divided.inputs[1])
+                if count is not None and count == self._shape[-1]:
+                    yield divided.outputs[0]
+
+    def _unsqueezed(self, reduced: ir.Value) -> list[ir.Value]:
+        """Copies of `reduced` that have the last axis again, with length 1."""
+        lengths, add, found = Lengths(self._graph), self._tensor.producer(), []
+        with contextlib.suppress(*UNREADABLE):
+            # Inference often loses the rows' lengths, but the tensors that were added have them.
+            wholes = [self._tensor, *add.inputs[: 2 * is_op(add, "Add")]]
+            rows = [lengths.shape(reduced), *(lengths.shape(it)[:-1] for it in wholes)]
+            dues = [(*shape, 1) for shape in rows]
+            nodes = self._graph.readers(reduced, "Reshape", "Unsqueeze")
+            found += [it.outputs[0] for it in nodes if lengths.shape(it.outputs[0]) in dues]
+            for _, node in self._readers(found, "Expand"):
+                if tuple(lengths.integers(node.inputs[1])) in dues:
+                    found.append(node.outputs[0])
+        return found
 
     def _divided_by_root(self, inputs: list[ir.Value], variance: ir.Value) -> Iterator[ir.Value]:
         roots = [node.outputs[0] for _, node in self._readers([variance], "Sqrt")]

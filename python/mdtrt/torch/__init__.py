@@ -19,6 +19,7 @@ def enable(
     *,
     fuse_norms: bool = True,
     fuse_gemms: bool = False,
+    fuse_exchanges: bool = True,
     any_rank: bool = False,
     model_id: int | None = None,
 ) -> None:
@@ -27,7 +28,8 @@ def enable(
     The arguments are those of `fuse`. `any_rank` and `model_id` are for the engines that
     Torch-TensorRT builds from an exported program.
     """
-    options, identity = Options(fuse_norms, fuse_gemms), Identity(any_rank, model_id)
+    options = Options(fuse_norms, fuse_gemms, fuse_exchanges)
+    identity = Identity(any_rank, model_id)
     _inductor.add_pass(options)
     _torch_tensorrt.add_pass(options, identity)
     _eager.is_rerouting = True

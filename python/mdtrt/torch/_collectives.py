@@ -1,6 +1,5 @@
 """Replaces torch's functional collectives, and Torch-TensorRT's, with ours."""
 
-import functools
 import logging
 import operator
 from typing import Any
@@ -9,7 +8,7 @@ from torch.fx import Graph, GraphModule, Node
 
 from mdtrt._error import Error
 from mdtrt.torch._equivalents import THEIRS, equivalent
-from mdtrt.torch._graph import arguments, erase_unread, insert, is_call, lengths, op_name
+from mdtrt.torch._graph import arguments, erase_unread, insert, is_call, op_name
 from mdtrt.torch._ops import OPS
 
 _log = logging.getLogger("mdtrt")
@@ -57,11 +56,10 @@ def _replace(node: Node, trusts_splits: bool) -> list[Node]:
     if is_list and not _is_unpacked(node):
         raise Error("its list of results is used whole")
 
-    call, shape_of = functools.partial(insert, node), functools.partial(lengths, node)
     results: list[Node] = []
     try:
         for x in tensors if is_list else [tensors]:
-            results.append(ours.apply(x, call, shape_of))
+            results.append(insert(node, ours.op, x, **ours.fields))
     except Error:
         erase_unread(results)
         raise

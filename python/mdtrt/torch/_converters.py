@@ -4,15 +4,14 @@ import dataclasses
 import itertools
 from typing import Any
 
-import numpy as np
 import tensorrt as trt
+import torch
 from torch.fx import Node
 from torch_tensorrt.dynamo.conversion.converter_utils import get_trt_tensor, set_layer_name
 
-from mdtrt._capi import library
-from mdtrt._error import Error
-from mdtrt._plugin import FieldValue
+from mdtrt._network import add_plugin, create_plugin
 from mdtrt.torch._dequantize import DEQUANTIZE
+from mdtrt.torch._graph import value
 from mdtrt.torch._ops import OPS
 from mdtrt.torch._ordering import ORDER_AFTER
 from mdtrt.torch._torch_tensorrt_internals import dynamo_tensorrt_converter, tensorrt_type
@@ -41,6 +40,12 @@ def takes_plugins(*_: object) -> bool:
     return hasattr(trt.INetworkDefinition, "add_plugin_v3")
 
 
+def _takes_call(node: Node, *_: object) -> bool:
+    """TensorRT gives no plugin a uint8 tensor."""
+    types = (getattr(value(it), "dtype", None) for it in (node, *node.all_input_nodes))
+    return takes_plugins() and torch.uint8 not in types
+
+
 def _takes_tie(node: Node, *_: object) -> bool:
     return takes_plugins() and not node.args[2]
 
@@ -48,37 +53,26 @@ def _takes_tie(node: Node, *_: object) -> bool:
 def register() -> None:
     converters: dict[Any, Any] = dict.fromkeys(OPS, _add_plugin)
     for op, converter in (converters | {DEQUANTIZE: _dequantize, ORDER_AFTER: _tie}).items():
-        validator = _takes_tie if op is ORDER_AFTER else takes_plugins
+        validator = _takes_tie if op is ORDER_AFTER else _takes_call
         options = {"capability_validator": validator, "supports_dynamic_shapes": True}
         dynamo_tensorrt_converter(op, **options)(converter)
 
 
 def _add_plugin(context: Any, target: Any, args: Any, kwargs: Any, name: str) -> Any:
     call, network = OPS[target].bind(args, kwargs), _Network.of(context)
-    creator = trt.get_plugin_registry().get_creator(call.operation.plugin, "1", "mdtrt")
-    if creator is None:
-        raise Error("TensorRT no longer has mdtrt's plugins; call mdtrt.load()", "environment")
     after = [] if network.token is None else [network.token]
     fields = call.fields | {"has_after": len(after), "has_token": 1}
-    encoded = [trt.PluginField(key, *_encode(field)) for key, field in fields.items()]
-    # Layers of equal name and fields count as contexts of one engine, and get channels of their
-    # own. A rank that compiles a function again would then no longer meet those that do not.
-    plugin = creator.create_plugin(
-        f"{name}#{network.number}", trt.PluginFieldCollection(encoded), trt.TensorRTPhase.BUILD
-    )
-    if plugin is None:
-        raise Error(library().mdtrt_last_error().decode(errors="replace"))
-    network.plugins.append(plugin)
-
     tensors = [
         get_trt_tensor(context, x, f"{name}_{role}", min_rank=0) for role, x in call.inputs.items()
     ]
-    layer = context.net.add_plugin_v3(tensors + after, [], plugin)
-    if layer is None:
-        raise Error(f"TensorRT refused the layer {name}; its log says why")
+    # Layers of equal name and fields count as contexts of one engine, and get channels of their
+    # own. A rank that compiles a function again would then no longer meet those that do not.
+    plugin = create_plugin(trt, call.operation.plugin, f"{name}#{network.number}", fields)
+    network.plugins.append(plugin)
+    layer = add_plugin(context.net, plugin, tensors + after, name)
     set_layer_name(layer, target, name)
     *outputs, network.token = map(layer.get_output, range(layer.num_outputs))
-    return outputs if call.operation.returns_list else outputs[0]
+    return outputs if call.operation.returns_list else [*outputs, network.token][0]
 
 
 def _tie(context: Any, target: Any, args: Any, _: Any, name: str) -> Any:
@@ -92,14 +86,6 @@ def _tie(context: Any, target: Any, args: Any, _: Any, name: str) -> Any:
         layer = context.net.add_elementwise(x, zero.get_output(0), trt.ElementWiseOperation.SUB)
     set_layer_name(layer, target, name)
     return layer.get_output(0)
-
-
-def _encode(field: FieldValue) -> tuple[Any, Any]:
-    if isinstance(field, str):
-        return np.frombuffer(field.encode(), np.int8), trt.PluginFieldType.CHAR
-    if isinstance(field, float):
-        return np.array([field], np.float32), trt.PluginFieldType.FLOAT32
-    return np.array(field, np.int32, ndmin=1), trt.PluginFieldType.INT32
 
 
 def _dequantize(context: Any, target: Any, args: Any, _: Any, name: str) -> Any:

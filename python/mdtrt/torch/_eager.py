@@ -127,11 +127,8 @@ def _ours(name: str, arguments: Sequence[Any]) -> Equivalent | None:
         return None
 
 
-def _run(ours: Equivalent, x: torch.Tensor) -> torch.Tensor:
-    def call(op: Any, *args: Any, **kwargs: Any) -> Any:
-        if op is not ours.op or not is_along_first_axis(kwargs):
-            return op(*args, **kwargs)
-        (due,) = trace(OPS[op].bind(args, kwargs).plugin(), [x.to("meta")])
-        return op(x.reshape(-1), **kwargs).view(due.shape)
-
-    return ours.apply(x, call, lambda tensor: list(tensor.shape))
+def _run(ours: Equivalent, x: torch.Tensor) -> Any:
+    if not is_along_first_axis(ours.fields):
+        return ours.op(x, **ours.fields)
+    (due,) = trace(OPS[ours.op].bind([x], ours.fields).plugin(), [x], torch.device("meta"))
+    return ours.op(x.reshape(-1), **ours.fields).view(due.shape)

@@ -6,7 +6,7 @@ The splits of an all-to-all are the one exception.
 
 import dataclasses
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -15,7 +15,7 @@ from mdtrt._capi import MAX_DIMS
 from mdtrt._error import Error
 from mdtrt._plugin import Plugin, Tensor
 from mdtrt.torch import _groups
-from mdtrt.torch._graph import aten, same, value
+from mdtrt.torch._graph import same, value
 from mdtrt.torch._operations import OPERATIONS
 from mdtrt.torch._ops import op_of
 from mdtrt.torch._tensors import type_name
@@ -51,24 +51,6 @@ THEIRS = {
 class Equivalent:
     op: Any
     fields: dict[str, Any]
-    concat_axis: int | None = None
-
-    def apply(self, x: Any, call: Callable[..., Any], shape_of: Callable[[Any], list[Any]]) -> Any:
-        """The result for `x`, a tensor or a node. `call(op, ...)` runs an op, or adds it."""
-        y = call(self.op, x, **self.fields)
-        if self.concat_axis is None:
-            return y
-        shape, count = shape_of(x), len(self.fields["group"])
-        split, joined = self.fields["axis"] % len(shape), self.concat_axis % len(shape)
-        if split == joined:
-            return y
-        # The members' pieces get an axis of their own, which moves to where they are joined.
-        pieces = call(aten.reshape.default, y, [*shape[:split], count, -1, *shape[split + 1 :]])
-        order = [axis for axis in range(len(shape) + 1) if axis != split]
-        order.insert(joined, split)
-        moved = call(aten.permute.default, pieces, order)
-        shape = shape_of(moved)
-        return call(aten.reshape.default, moved, [*shape[:joined], -1, *shape[joined + 2 :]])
 
 
 def equivalent(name: str, arguments: Sequence[Any], *, trusts_splits: bool) -> Equivalent:
@@ -90,8 +72,7 @@ def equivalent(name: str, arguments: Sequence[Any], *, trusts_splits: bool) -> E
         if given["root"] not in range(len(fields["group"])):
             raise Error(f"its root {given['root']} is no position in its group")
         fields["root"] = fields["group"][given["root"]]
-    if "axis" in given:
-        fields["axis"] = given["axis"]
+    fields |= {name: given[name] for name in ("axis", "concat_axis") if name in given}
     for x in map(value, tensors if isinstance(tensors, list | tuple) else [tensors]):
         if not isinstance(x, torch.Tensor):
             raise Error("its input has no traced shape")
@@ -101,7 +82,7 @@ def equivalent(name: str, arguments: Sequence[Any], *, trusts_splits: bool) -> E
             raise Error(f"its input has {x.dim()} axes")
         _check_type(plugin, fields.get("reduce_op"), x.dtype)
     fields["from_torch"] = True
-    return Equivalent(op_of(OPERATIONS[plugin]), fields, given.get("concat_axis"))
+    return Equivalent(op_of(OPERATIONS[plugin]), fields)
 
 
 def _check_splits(splits: list[Any]) -> None:

@@ -29,6 +29,7 @@ def export(
     dynamic_shapes: Any = None,
     fuse_norms: bool = True,
     fuse_gemms: bool = False,
+    fuse_exchanges: bool = True,
     any_rank: bool = False,
     model_id: int | None = None,
 ) -> ExportedProgram:
@@ -61,6 +62,7 @@ def export(
             program,
             fuse_norms=fuse_norms,
             fuse_gemms=fuse_gemms,
+            fuse_exchanges=fuse_exchanges,
             any_rank=any_rank,
             model_id=model_id,
         )

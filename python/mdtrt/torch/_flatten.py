@@ -10,7 +10,17 @@ from typing import Any
 from torch.fx import Graph, Node
 
 from mdtrt.torch._dequantize import DEQUANTIZE
-from mdtrt.torch._graph import aten, erase_unread, insert, is_call, length, lengths, same, value
+from mdtrt.torch._graph import (
+    aten,
+    erase_unread,
+    insert,
+    is_call,
+    is_row,
+    length,
+    lengths,
+    same,
+    value,
+)
 from mdtrt.torch._operations import Call
 from mdtrt.torch._ops import OPS, call_of
 
@@ -37,7 +47,7 @@ def _is_flattened(node: Node, call: Call) -> bool:
     if any(reader.target is DEQUANTIZE for item in node.users for reader in item.users):
         return False
     rest = (x for name, x in call.inputs.items() if name not in _BY_ROW)
-    return all(value(x).dim() <= 2 or same(value(x).shape[:-1].numel(), 1) for x in rest)
+    return all(value(x).dim() <= 2 or is_row(x) for x in rest)
 
 
 def _flatten(node: Node, call: Call) -> None:

@@ -17,12 +17,15 @@ from mdtrt.torch._graph import (
     insert,
     is_call,
     is_written_between,
+    lengths,
+    same,
     value,
 )
 from mdtrt.torch._internals import is_erased, to_copy
+from mdtrt.torch._match import Match, Quantizer
 from mdtrt.torch._operations import OPERATIONS
 from mdtrt.torch._ops import op_of
-from mdtrt.torch._patterns import Match, Quantizer, matches, objection
+from mdtrt.torch._patterns import matches, objection
 
 _log = logging.getLogger("mdtrt")
 
@@ -44,12 +47,19 @@ def fuse_norms(graph: Graph) -> None:
             _log.info("%s stays a plain all-reduce: %s", node.name, reason)
 
 
+def _place(found: Match) -> Node:
+    """The fused op runs where the residual is added, but before any later collective."""
+    passed = filter(communicates, between(found.all_reduce, found.new_residual))
+    place: Node = next(passed, found.new_residual)
+    return place
+
+
 def _obstacle(found: Match) -> str | None:
-    """Why the fused op cannot run where the residual is added."""
-    if passed := next(filter(communicates, between(found.all_reduce, found.new_residual)), None):
-        return f"fusing would move it past the collective {passed.name}"
+    """Why the fused op cannot run in its place."""
     if _late_inputs(found) is None:
-        return "the norm's weight or scale is not ready when the residual is added"
+        if (place := _place(found)) is not found.new_residual:
+            return f"fusing would move it past the collective {place.name}"
+        return "the norm's weight, shift or scale is not ready when the residual is added"
     if is_written_between(found.all_reduce, found.result, found.inner):
         return "a tensor is written in place before the norm ends"
     epsilon = as_constant(found.epsilon)
@@ -59,17 +69,17 @@ def _obstacle(found: Match) -> str | None:
 
 
 def _fuse(found: Match) -> None:
-    place, quantizer, operation = found.new_residual, found.quantizer, OPERATIONS[found.plugin]
+    operation = OPERATIONS["AllReduceLayerNorm" if found.is_centred else "AllReduceRmsNorm"]
+    place, quantizer, inputs = _place(found), found.quantizer, found.operands()
     for node in _late_inputs(found) or []:
         place.prepend(node)
 
     x = found.all_reduce.args[0]
-    if found.view:
-        x = insert(place, aten.reshape.default, x, found.view.args[1])
+    if not same(value(x).shape, value(found.residual).shape):
+        x = insert(place, aten.reshape.default, x, lengths(place, found.residual))
     weight = found.weight or _filled(place, x, [int(value(x).shape[-1])], 1.0)
     scale = quantizer and _scale(place, x, quantizer)
-    inputs = {"x": x, "residual": found.residual, "weight": weight}
-    inputs |= {"bias": found.bias, "scale": scale}
+    inputs |= {"x": x, "weight": weight, "scale": scale}
     fields = operation.keywords(found.all_reduce.kwargs)
     fields |= {"epsilon": as_constant(found.epsilon), "weight_offset": found.weight_offset}
     fields["quant"] = quantizer.kind if quantizer else "none"
@@ -82,22 +92,23 @@ def _fuse(found: Match) -> None:
         block_scales = blocks[0] if blocks else None
         y = insert(place, DEQUANTIZE, y, scale, block_scales, value(found.result).dtype)
     found.result.replace_all_uses_with(y)
-    place.replace_all_uses_with(new_residual)
-    erase_unread(found.inner)
+    found.new_residual.replace_all_uses_with(new_residual)
+    erase_unread([*found.inner, found.new_residual])
     names = found.all_reduce.name, found.result.name, fused.name
     _log.info("%s and the norm that ends in %s are fused into %s", *names)
 
 
 def _late_inputs(found: Match) -> list[Node] | None:
-    """The nodes that must move ahead of the residual's add, or None if they cannot."""
-    inputs: list[Any] = [found.weight, found.quantizer and found.quantizer.factor]
+    """The nodes that must move ahead of the fused op, or None if they cannot."""
+    inputs: list[Any] = [*found.operands().values(), found.quantizer and found.quantizer.factor]
+    place = _place(found)
     late, pending = set(), [node for node in inputs if isinstance(node, Node)]
     while pending:
         node = pending.pop()
-        if node in found.inner:
+        if node in found.inner or node is place:
             return None
-        if node > found.new_residual and node not in late:
-            if node.is_impure():
+        if node > place and node not in late:
+            if node.is_impure() or communicates(node):
                 return None
             late.add(node)
             pending += node.all_input_nodes

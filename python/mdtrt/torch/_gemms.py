@@ -14,6 +14,7 @@ from mdtrt.torch._graph import (
     erase_unread,
     insert,
     is_call,
+    is_row,
     is_written_between,
     readers,
     same,
@@ -37,6 +38,8 @@ def _fuse(total: Node, operation: Operation) -> str | None:
     """Gives the reason if it does not."""
     rest = dict(call_of(total).inputs)
     x = rest.pop("x")
+    if "gate" in rest or ("weight" in rest and not is_row(rest["weight"])):
+        return f"{operation.plugin} takes no gate, and one weight for the whole batch"
     path = _sources(x)
     if not (factors := _factors(path[-1])):
         return "it is not fed by a linear layer of floats with no bias"

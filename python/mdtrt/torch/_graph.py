@@ -1,5 +1,6 @@
 """Reading and editing ATen graphs."""
 
+import operator
 from collections.abc import Container, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -38,6 +39,11 @@ def arguments(node: Node) -> list[Any]:
     return filled_in(node.target, node.args, node.kwargs)
 
 
+def named_arguments(node: Node) -> dict[str, Any]:
+    names = (it.name for it in schema_of(node.target).arguments)
+    return dict(zip(names, arguments(node), strict=True))
+
+
 def filled_in(op: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Any]:
     """A call's arguments in the order of its schema, with defaults filled in."""
     rest = schema_of(op).arguments[len(args) :]
@@ -63,8 +69,18 @@ def same(a: Any, b: Any) -> bool:
     return bool(statically_known_true(sym_eq(a, b)))
 
 
+def is_row(node: Node) -> bool:
+    return all(same(length, 1) for length in value(node).shape[:-1])
+
+
 def readers(node: Node) -> list[Node]:
-    return [user for user in node.users if not is_call(user, "_assert_tensor_metadata")]
+    """Without checks of its type, and without parts or copies of it that are not used."""
+    users = (user for user in node.users if not is_call(user, "_assert_tensor_metadata"))
+    return [
+        user
+        for user in users
+        if user.users or not (user.target is operator.getitem or copied_from(user))
+    ]
 
 
 def copied_from(node: object) -> Node | None:

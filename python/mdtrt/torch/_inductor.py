@@ -60,7 +60,8 @@ def _reason_to_keep_out() -> str:
 def add_pass(options: Options) -> None:
     remove_pass()
     # torch's all-to-all serves as well here, and it is right whatever the other ranks' splits are.
-    options = dataclasses.replace(options, trusts_splits=False)
+    # Nor may an exchange take over copies, which a rank with a graph break would still make.
+    options = dataclasses.replace(options, trusts_splits=False, fuse_exchanges=False)
     config.post_grad_custom_pre_pass = _Pass(config.post_grad_custom_pre_pass, options)
 
 

@@ -5,6 +5,7 @@ import logging
 from collections.abc import Callable, Iterator
 from typing import Any
 
+import sympy
 import torch
 import torch.distributed as dist
 from torch._C._distributed_c10d import FakeWork
@@ -20,6 +21,7 @@ from torch.distributed._functional_collectives import REDUCE_OP_TO_STR, AsyncCol
 from torch.fx import Graph, Node
 from torch.utils import _pytree as pytree
 from torch.utils._python_dispatch import _disable_current_modes
+from torch.utils._sympy.functions import FloorDiv
 
 __all__ = [
     "AsyncCollectiveTensor",
@@ -51,6 +53,14 @@ def schema_of(op: Any) -> Any:
 
 def is_erased(node: Node) -> bool:
     return bool(node._erased)
+
+
+def expression_of(length: torch.SymInt) -> sympy.Expr:
+    """In sympy's own terms, which it can cancel."""
+    expression: Any = length.node.expr
+    return expression.replace(
+        lambda it: isinstance(it, FloorDiv), lambda it: sympy.floor(it.args[0] / it.args[1])
+    )
 
 
 def codegen_of(graph: Graph) -> Any:

@@ -14,6 +14,7 @@ from mdtrt.torch._internals import after_onnx_translation, onnx_recorder
 from mdtrt.torch._operations import Operation
 from mdtrt.torch._ops import OPS
 
+_log = logging.getLogger("mdtrt")
 _MARK = "mdtrt.torch"  # A node's `meta` holds its fields as given, and the user's Identity.
 
 
@@ -53,6 +54,7 @@ def _finish(model: Any, program: ExportedProgram) -> None:
     """What needs the whole model: its number, and one chain through all its collectives."""
     from onnx_ir.passes.common import InlinePass
 
+    from mdtrt.onnx._bytes import widen_bytes
     from mdtrt.onnx._chain import chain
     from mdtrt.onnx._nodes import adopt_plugins, set_fields
 
@@ -67,7 +69,8 @@ def _finish(model: Any, program: ExportedProgram) -> None:
     if ours(*model.functions.values()):  # The branches of torch.cond.
         InlinePass()(model)
     adopt_plugins(model)
-    chain(model, logging.getLogger("mdtrt").info)
+    widen_bytes(model, lambda value: value.dtype, _log.info)
+    chain(model, _log.info)
 
 
 def _dequantize(q: Any, scale: Any, block_scales: Any, dtype: int) -> Any:

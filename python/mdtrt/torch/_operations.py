@@ -20,7 +20,7 @@ _DEFAULTS: dict[str, Any] = {"group": [], "tag": 0, "root": -1, "rank": None, "m
 _ORDERING = ("has_after", "has_token")
 
 # Inputs that an op gained after its release come last, so that positional calls keep their meaning.
-_LATER_INPUTS = ("gate",)
+_LATER_INPUTS = {("AllReduceRmsNorm", "gate")}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -34,6 +34,9 @@ class Call:
     inputs: dict[str, Any]
     fields: dict[str, FieldValue]
     from_torch: bool
+    # What tells a receiver its device: a `like` whose lengths it does not need, or the argument.
+    unread: tuple[Any, ...] = ()
+    device: Any = None
 
     def plugin(self) -> Plugin:
         return Plugin(self.operation.plugin, self.fields, self.operation.name)
@@ -46,7 +49,7 @@ class Operation:
         self.returns_list = len(described.outputs) > 1
         self._inputs = described.inputs
         self._positional = sorted(
-            described.inputs, key=lambda it: (it.optional, it.name in _LATER_INPUTS)
+            described.inputs, key=lambda it: (it.optional, (self.plugin, it.name) in _LATER_INPUTS)
         )
         implied = {*_ORDERING, *(it.flag for it in described.inputs)}
         self._fields = [field for field in described.fields if field.name not in implied]
@@ -59,6 +62,8 @@ class Operation:
             for it in self._positional
         ]
         keywords = [*map(self._keyword, self._fields), "bool from_torch=False"]
+        if all(it.optional for it in self._inputs):
+            keywords.append("Device? device=None")
         results = "Tensor[]" if self.returns_list else "Tensor"
         return f"({', '.join([*tensors, '*', *keywords])}) -> {results}"
 
@@ -88,7 +93,11 @@ class Operation:
         if fields.get("root") == -1 and fields["group"]:
             fields["root"] = fields["group"][0]
         fields |= {it.flag: int(it.name in inputs) for it in self._inputs if it.flag}
-        return Call(self, inputs, fields, given.get("from_torch", False))
+        is_unread = "like" in inputs and min(fields["shape"], default=0) >= 0
+        unread = (inputs.pop("like"),) if is_unread else ()
+        return Call(
+            self, inputs, fields, given.get("from_torch", False), unread, given.get("device")
+        )
 
 
 OPERATIONS = {name: Operation(described) for name, described in _schema.operations().items()}

@@ -21,23 +21,30 @@ def _run(call: Call) -> list[torch.Tensor]:
     if device.type == "cuda":
         if call.from_torch:
             _watchdog.note_ours(binding, call.fields)
-        return enqueue(binding.plugin("gpu", call), list(call.inputs.values()))
+        return enqueue(binding.plugin("gpu", call), list(call.inputs.values()), device)
     if not call.from_torch:
-        return enqueue(binding.plugin("host", call), list(call.inputs.values()))
-    with _watchdog.waiting_in_ours(binding, call.fields) as tag:
-        return run_unfused(binding, dataclasses.replace(call, fields=call.fields | {"tag": tag}))
+        return enqueue(binding.plugin("host", call), list(call.inputs.values()), device)
+    with _watchdog.waiting_in_ours(binding, call.fields) as count:
+        own: Any = call.fields["tag"]
+        fields = call.fields | {"tag": own ^ count}
+        return run_unfused(binding, dataclasses.replace(call, fields=fields))
 
 
 def _trace(call: Call) -> list[torch.Tensor]:
-    _device(call)
-    return trace(call.plugin(), list(call.inputs.values()))
+    return trace(call.plugin(), list(call.inputs.values()), _device(call))
 
 
 def _device(call: Call) -> torch.device:
-    if len(devices := {tensor.device for tensor in call.inputs.values()}) > 1:
+    tensors = [*call.inputs.values(), *call.unread]
+    if not tensors:
+        return torch.device(call.device or torch.get_default_device())
+    if len(devices := {tensor.device for tensor in tensors}) > 1:
         names = " and ".join(sorted(map(str, devices)))
         raise Error(f"{call.operation.name} was given tensors on {names}; move them to one device")
-    return devices.pop()
+    device: torch.device = devices.pop()
+    if call.device and torch.device(call.device) not in (device, torch.device(device.type)):
+        raise Error(f"{call.operation.name} gives its result on {device}; leave out `device`")
+    return device
 
 
 def _define(operation: Operation) -> Any:

@@ -49,6 +49,9 @@ def tie_collectives(graph: Graph) -> None:
         tie = insert(later, ORDER_AFTER, x or after, after, not fits)
         if x:
             later.replace_input_with(x, tie)
+        elif is_call(later, "mdtrt::recv"):  # With no input so far, it reads nothing of `like`.
+            later.args = (tie,)
+            later.kwargs = {k: v for k, v in later.kwargs.items() if k not in ("like", "device")}
         else:
             output.args, output.meta[_EXTRA] = ((*output.args[0], tie),), codegen_of(graph)
             graph.set_codegen(CodeGen())  # An exported program's own counts the results.

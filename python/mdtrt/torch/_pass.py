@@ -7,7 +7,7 @@ import torch
 from torch.export import ExportedProgram
 from torch.fx import Graph, GraphModule
 
-from mdtrt.torch import _fusion, _gemms
+from mdtrt.torch import _exchanges, _fusion, _gemms
 from mdtrt.torch._collectives import replace_collectives
 from mdtrt.torch._flatten import flatten_calls
 from mdtrt.torch._graph import graph_modules
@@ -22,6 +22,7 @@ Program = TypeVar("Program", GraphModule, ExportedProgram)
 class Options:
     fuse_norms: bool = True
     fuse_gemms: bool = False
+    fuse_exchanges: bool = True
     # Whether an all-to-all whose splits are even here is taken to be even on all ranks.
     trusts_splits: bool = True
 
@@ -32,6 +33,8 @@ def rewrite(graph: Graph, options: Options) -> None:
         _fusion.fuse_norms(graph)
     if options.fuse_gemms:
         _gemms.fuse_gemms(graph)
+    if options.fuse_exchanges:
+        _exchanges.fuse_exchanges(graph)
     flatten_calls(graph)
 
 
@@ -46,6 +49,7 @@ def fuse(
     *,
     fuse_norms: bool = True,
     fuse_gemms: bool = False,
+    fuse_exchanges: bool = True,
     any_rank: bool = False,
     model_id: int | None = None,
 ) -> Program:
@@ -57,10 +61,12 @@ def fuse(
     Args:
         fuse_norms: a sum takes over the residual and the norm that follow it.
         fuse_gemms: a sum takes over the linear layer that feeds it.
+        fuse_exchanges: an all-to-all takes over the transposes, splits and concats around it.
         any_rank: the program holds no shard, so any rank may run it.
         model_id: the number that all shards of this model save. By default the ranks agree on one.
     """
-    options, identity = Options(fuse_norms, fuse_gemms), Identity(any_rank, model_id)
+    options = Options(fuse_norms, fuse_gemms, fuse_exchanges)
+    identity = Identity(any_rank, model_id)
     if isinstance(program, ExportedProgram):
         copy = program.run_decompositions({})
         with following_signature(copy):

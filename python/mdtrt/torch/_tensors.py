@@ -14,6 +14,8 @@ TYPES = {
     "bf16": torch.bfloat16,
     "fp8": torch.float8_e4m3fn,
     "fp4": torch.float4_e2m1fn_x2,
+    "bool": torch.bool,
+    "uint8": torch.uint8,
     "int8": torch.int8,
     "int32": torch.int32,
     "int64": torch.int64,
@@ -21,24 +23,28 @@ TYPES = {
 _TYPE_NAMES = {dtype: name for name, dtype in TYPES.items()}
 
 
-def enqueue(plugin: Plugin, tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+def enqueue(
+    plugin: Plugin, tensors: Sequence[torch.Tensor], device: torch.device
+) -> list[torch.Tensor]:
     """Runs `plugin`, on a GPU in the current stream."""
     inputs = [tensor.contiguous() for tensor in tensors]
     given = [Tensor(type_name(x.dtype), tuple(x.shape), x.data_ptr(), x) for x in inputs]
     due = plugin.describe_outputs(given)
-    outputs = [_empty(inputs[0], y.dtype, y.shape) for y in due]
+    outputs = [_empty(device, y.dtype, y.shape) for y in due]
     results = [
         Tensor(y.dtype, y.shape, at.data_ptr(), at) for y, at in zip(due, outputs, strict=True)
     ]
-    if inputs[0].is_cuda:
-        with torch.cuda.device(inputs[0].device):  # The default stream stands for the current GPU.
+    if device.type == "cuda":
+        with torch.cuda.device(device):  # The default stream stands for the current GPU.
             plugin.enqueue(given, results, torch.cuda.current_stream().cuda_stream)
     else:
         plugin.enqueue(given, results)
     return outputs
 
 
-def trace(plugin: Plugin, inputs: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+def trace(
+    plugin: Plugin, inputs: Sequence[torch.Tensor], device: torch.device
+) -> list[torch.Tensor]:
     """The library checks all that is static, and its rules give the symbolic lengths."""
     shapes = [tuple(n if isinstance(n, int) else -1 for n in x.shape) for x in inputs]
     given = [Tensor(type_name(x.dtype), shape) for x, shape in zip(inputs, shapes, strict=True)]
@@ -48,7 +54,7 @@ def trace(plugin: Plugin, inputs: Sequence[torch.Tensor]) -> list[torch.Tensor]:
         return whole * rule.times // rule.over
 
     return [
-        _empty(inputs[0], y.dtype, [length(rule) for rule in rules])
+        _empty(device, y.dtype, [length(rule) for rule in rules])
         for y, rules in zip(plugin.describe_outputs(given), plugin.output_dims(shapes), strict=True)
     ]
 
@@ -59,7 +65,7 @@ def type_name(dtype: torch.dtype) -> str:
     return _TYPE_NAMES[dtype]
 
 
-def _empty(beside: torch.Tensor, dtype: str, shape: Sequence[Any]) -> torch.Tensor:
+def _empty(device: torch.device, dtype: str, shape: Sequence[Any]) -> torch.Tensor:
     if dtype == "fp4":  # torch counts pairs.
         shape = [*shape[:-1], shape[-1] // 2]
-    return beside.new_empty(shape, dtype=TYPES[dtype])
+    return torch.empty(shape, dtype=TYPES[dtype], device=device)

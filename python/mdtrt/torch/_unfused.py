@@ -15,6 +15,7 @@ from mdtrt.torch._tensors import enqueue
 
 _GEMM, _SUM = "Gemm", "AllReduce"
 _GEMM_INPUTS = ("a", "w", "a_scale", "w_scale")
+_CPU = torch.device("cpu")
 _ALONE = {"world_size": 1, "group": (0,), "rank": -1}
 
 
@@ -31,12 +32,12 @@ def _this_rank() -> Binding:
 def run_unfused(binding: Binding, call: Call) -> list[torch.Tensor]:
     name, inputs = call.operation.plugin, dict(call.inputs)
     if name == _SUM or _SUM not in name:
-        return enqueue(binding.plugin("host", call), list(inputs.values()))
+        return enqueue(binding.plugin("host", call), list(inputs.values()), _CPU)
 
     def step(within: Binding, plugin: str, tensors: dict[str, Any], **changes: Any) -> list[Any]:
         operation = OPERATIONS[plugin]
         part = operation.bind((), tensors | operation.keywords(call.fields | changes))
-        return enqueue(within.plugin("host", part), list(part.inputs.values()))
+        return enqueue(within.plugin("host", part), list(part.inputs.values()), _CPU)
 
     if name.startswith(_GEMM):
         factors = {key: inputs.pop(key, None) for key in _GEMM_INPUTS}
