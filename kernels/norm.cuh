@@ -28,6 +28,7 @@ class FusedNorm {
     const uint32_t stride = gridDim.y;
     const bool one_pass = GroupShape::kIsFixed || pass_lines_ >= p_.row_lines;
     tile_of(0).prefetch_lines(p_.weight.address);
+    if (kIsModulated && p_.shift.address) tile_of(0).prefetch_lines(p_.shift.address);
     wait_for_previous_kernel();
     link_.open();
     if (p_.quant != QuantKind::None) scale_ = load_scale();
@@ -35,14 +36,15 @@ class FusedNorm {
     for (uint64_t row = blockIdx.y; row < p_.rows; row += stride) {
       const uint64_t row_at = row * p_.row_bytes;
       const uint64_t next_at = row + stride < p_.rows ? row_at + stride * p_.row_bytes : 0;
-      Slots values, weights;
+      Slots values, weights, shifts;
       uint32_t pass = 0;
       if (kIsModulated) enter_batch(row);
       do {
         add_residual(tile_of(pass), row, next_at, values);
         // Here, so that the load overlaps the sum across warps.
         load_weights(tile_of(pass), weights);
-        stats_.add(p_, values, tile_of(pass), {pass, pass_lines_, tile_start_, tile_lines_});
+        stats_.add(p_, values, tile_of(pass), {pass, pass_lines_, tile_start_, tile_lines_},
+                   [&] { load_shifts(tile_of(pass), shifts); });
       } while (!one_pass && (pass += pass_lines_) < p_.row_lines);
 
       const RowStats stats = stats_.take(p_);
@@ -51,8 +53,10 @@ class FusedNorm {
         if (!one_pass) {
           tile_of(pass).template load_lines<kLines>(p_.new_residual + row_at, values);
           load_weights(tile_of(pass), weights);
+          load_shifts(tile_of(pass), shifts);
         }
-        store_output(tile_of(pass), row_at, values, weights, stats);
+        normalise(tile_of(pass), values, weights, shifts, stats);
+        store_output(tile_of(pass), row_at, values);
       } while (!one_pass && (pass += pass_lines_) < p_.row_lines);
     }
     link_.close();
@@ -60,6 +64,8 @@ class FusedNorm {
 
  private:
   static constexpr uint32_t kLines = Algorithm::kTileLines;
+  // The lines of the shift that there are registers for, beside the values and the weights.
+  static constexpr uint32_t kEarlyShifts = kLines <= 4 ? kLines : 3;
   static constexpr uint32_t kElementBytes = VECTOR_BYTES / T::kCount;
   using GroupShape = typename Algorithm::GroupShape;
   using RowTile = Tile<kAlignment>;
@@ -78,6 +84,17 @@ class FusedNorm {
     tile.template load_lines<kLines>(row_of(p_.weight), weights, true);
   }
 
+  // With no shift it gives -0, which changes no bit.
+  MDTRT_INLINE Vector load_shift(const RowTile& tile, uint32_t line) const {
+    if (!p_.shift.address) return splat(kElementBytes == 2 ? 0x80008000 : 0x80000000);
+    return tile.load(row_of(p_.shift), line);
+  }
+
+  MDTRT_INLINE void load_shifts(const RowTile& tile, Slots& shifts) const {
+#pragma unroll
+    for (uint32_t i = 0; kIsModulated && i < kEarlyShifts; ++i) shifts[i] = load_shift(tile, i);
+  }
+
   // Leaves the tile of the new residual in `values` and in memory.
   MDTRT_INLINE void add_residual(const RowTile& tile, uint64_t row, uint64_t next_at,
                                  Slots& values) {
@@ -92,22 +109,14 @@ class FusedNorm {
     Algorithm::all_reduce(link_, values, tile.lane_lines(), rotation, sum, [&] {
       tile.template load_lines<kLines>(p_.residual + row_at, residual);
       if (next_at) tile.prefetch_lines(p_.input + next_at);
-      if (kIsModulated) bring_near(p_.gate, tile), bring_near(p_.shift, tile);
+      if (kIsModulated) bring_near(p_.gate, tile);
+      if (kIsModulated && kEarlyShifts < kLines) bring_near(p_.shift, tile);
     });
     if (p_.bias) {
 #pragma unroll
       for (uint32_t i = 0; i < kLines; ++i) values[i] = T::add(values[i], tile.load(p_.bias, i));
     }
-    if (kIsModulated && p_.gate.address) {
-#pragma unroll
-      for (uint32_t i = 0; i < kLines; ++i) {
-        Values sum = T::widen(values[i]);
-        const Values gate = load(p_.gate, tile, i);
-#pragma unroll
-        for (int j = 0; j < T::kCount; ++j) sum.at[j] *= gate.at[j];
-        values[i] = T::round(sum);
-      }
-    }
+    if (kIsModulated && p_.gate.address) apply_gate(tile, values);
 #pragma unroll
     for (uint32_t i = 0; i < kLines; ++i) {
       values[i] = T::add(values[i], residual[i]);
@@ -146,52 +155,76 @@ class FusedNorm {
     return wide;
   }
 
-  MDTRT_INLINE Values load(const NormParameter& parameter, const RowTile& tile,
-                           uint32_t line) const {
-    const uint64_t address = row_of(parameter);
-    return kElementBytes == 2 && parameter.is_wide ? load_wide(address, tile, line)
-                                                   : T::widen(tile.load(address, line));
+  static MDTRT_INLINE bool is_wide(const NormParameter& parameter) {
+    return kElementBytes == 2 && parameter.is_wide;
   }
 
-  MDTRT_INLINE void store_output(const RowTile& tile, uint64_t row_at, Slots& values,
-                                 const Slots& weights, RowStats stats) const {
-    const auto each_line = [&](auto body) {
+  template <class Body>
+  static MDTRT_INLINE void each_line(const RowTile& tile, Body body) {
 #pragma unroll
-      for (uint32_t i = 0; i < kLines; ++i) {
-        if (i >= tile.lines()) break;
-        body(i);
-      }
+    for (uint32_t i = 0; i < kLines; ++i) {
+      if (i >= tile.lines()) break;
+      body(i);
+    }
+  }
+
+  // Here and below, branches stay outside the loops, so that the lines' loads overlap.
+  MDTRT_INLINE void apply_gate(const RowTile& tile, Slots& values) const {
+    const auto multiply = [&](uint32_t i, const Values& gate) {
+      Values sum = T::widen(values[i]);
+#pragma unroll
+      for (int j = 0; j < T::kCount; ++j) sum.at[j] *= gate.at[j];
+      values[i] = T::round(sum);
     };
-    const auto normalise = [&](uint32_t i, const Values& weight) {
+    if (is_wide(p_.gate)) {
+      return each_line(tile, [&](uint32_t i) { multiply(i, load_wide(row_of(p_.gate), tile, i)); });
+    }
+    Slots gates;
+    tile.template load_lines<kLines>(row_of(p_.gate), gates, true);
+    each_line(tile, [&](uint32_t i) { multiply(i, T::widen(gates[i])); });
+  }
+
+  MDTRT_INLINE void normalise(const RowTile& tile, Slots& values, const Slots& weights,
+                              Slots& shifts, RowStats stats) const {
+    const auto apply = [&](uint32_t i, const Values& weight, const Values& shift) {
       Values y = T::widen(values[i]);
 #pragma unroll
       for (int j = 0; j < T::kCount; ++j) {
-        if (kIsModulated) y.at[j] -= stats.mean;
-        y.at[j] = y.at[j] * stats.inverse_deviation * (p_.weight_offset + weight.at[j]);
-      }
-      if (kIsModulated && p_.shift.address) {
-        const Values shift = load(p_.shift, tile, i);
-#pragma unroll
-        for (int j = 0; j < T::kCount; ++j) y.at[j] += shift.at[j];
+        const float gain = p_.weight_offset + weight.at[j];
+        y.at[j] = kIsModulated
+                      ? fmaf((y.at[j] - stats.mean) * stats.inverse_deviation, gain, shift.at[j])
+                      : y.at[j] * stats.inverse_deviation * gain;
       }
       values[i] = T::round(y);
     };
-    if (kElementBytes == 2 && p_.weight.is_wide) {
-      each_line([&](uint32_t i) { normalise(i, load_wide(row_of(p_.weight), tile, i)); });
-    } else {
-      each_line([&](uint32_t i) { normalise(i, T::widen(weights[i])); });
+    const bool has_wide_shift = kIsModulated && p_.shift.address && is_wide(p_.shift);
+    if (!is_wide(p_.weight) && !has_wide_shift) {
+      return each_line(tile, [&](uint32_t i) {
+        apply(i, T::widen(weights[i]), kIsModulated ? T::widen(shifts[i]) : Values{});
+        const uint32_t later = i + kEarlyShifts;
+        if (kIsModulated && later < kLines) shifts[later] = load_shift(tile, later);
+      });
     }
+    // Loading anew frees the registers that wide values need.
+    each_line(tile, [&](uint32_t i) {
+      const uint64_t weight = row_of(p_.weight);
+      if (!kIsModulated) return apply(i, load_wide(weight, tile, i), {});
+      apply(i, is_wide(p_.weight) ? load_wide(weight, tile, i) : T::widen(tile.load(weight, i)),
+            has_wide_shift ? load_wide(row_of(p_.shift), tile, i) : T::widen(load_shift(tile, i)));
+    });
+  }
 
+  MDTRT_INLINE void store_output(const RowTile& tile, uint64_t row_at, const Slots& values) const {
     const uint64_t first_element = row_at / kElementBytes;
     if (p_.quant == QuantKind::None) {
-      each_line([&](uint32_t i) { tile.store(p_.output + row_at, i, values[i]); });
+      each_line(tile, [&](uint32_t i) { tile.store(p_.output + row_at, i, values[i]); });
     } else if (p_.quant == QuantKind::Fp8) {
       const Divisor scale(scale_);
-      each_line([&](uint32_t i) {
+      each_line(tile, [&](uint32_t i) {
         tile.store(p_.output + first_element, i, to_fp8(T::widen(values[i]), scale));
       });
     } else {
-      each_line([&](uint32_t i) {
+      each_line(tile, [&](uint32_t i) {
         const auto block = to_nvfp4(T::widen(values[i]), scale_);
         tile.store(p_.output + first_element / 2, i, block.packed);
         const uint64_t element = first_element + tile.offset(i) / kElementBytes;

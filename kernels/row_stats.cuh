@@ -1,5 +1,6 @@
 // What a norm needs to know of a row. Every warp adds every pass, even after a fault, and then
-// takes the result, which all lanes get.
+// takes the result, which all lanes get. `meanwhile` starts loads that overlap the sum across
+// warps.
 #pragma once
 
 #include "row_sum.cuh"
@@ -15,9 +16,9 @@ struct RowStats {
 template <class T, uint32_t kLines>
 class MeanSquare {
  public:
-  template <class Tile>
-  MDTRT_INLINE void add(const NormParams&, const Slots& values, const Tile& tile,
-                        const Pass& pass) {
+  template <class Tile, class Meanwhile>
+  MDTRT_INLINE void add(const NormParams&, const Slots& values, const Tile& tile, const Pass& pass,
+                        Meanwhile meanwhile) {
     float terms[kLines] = {};
 #pragma unroll
     for (uint32_t i = 0; i < kLines; ++i) {
@@ -25,6 +26,7 @@ class MeanSquare {
 #pragma unroll
       for (float value : T::widen(values[i]).at) terms[i] = fmaf(value, value, terms[i]);
     }
+    meanwhile();
     const float* totals = share_lines<kLines>(scratch_, sum_lines(terms), pass);
     each_own_line(pass, [&](uint32_t line) { total_ += totals[line]; });
   }
@@ -47,9 +49,9 @@ class MeanSquare {
 template <class T, uint32_t kLines>
 class MeanAndVariance {
  public:
-  template <class Tile>
+  template <class Tile, class Meanwhile>
   MDTRT_INLINE void add(const NormParams& p, const Slots& values, const Tile& tile,
-                        const Pass& pass) {
+                        const Pass& pass, Meanwhile meanwhile) {
     const uint32_t own_line = lane_id() / (LANES / kLines);
     float sums[kLines] = {}, squares[kLines] = {}, own_pivot = 0;
 #pragma unroll
@@ -60,16 +62,20 @@ class MeanAndVariance {
       float pivot = 0;
 #pragma unroll
       for (float value : row.at) pivot += value;
-      pivot = count == T::kCount ? pivot * (1.0f / T::kCount) : __fdividef(pivot, count);
+      const bool is_whole = Tile::kAligned || count == T::kCount;
+      pivot = is_whole ? pivot * (1.0f / T::kCount) : __fdividef(pivot, count);
       pivot = __shfl_sync(kAllLanes, p.is_centred ? pivot : 0, 0);
       if (i == own_line) own_pivot = pivot;
+      // Absent values are 0, and an aligned lane has all of its values or none.
+      if (count <= 0) pivot = 0;
 #pragma unroll
       for (int j = 0; j < T::kCount; ++j) {
-        const float offset = j < count ? row.at[j] - pivot : 0;
+        const float offset = Tile::kAligned || j < count ? row.at[j] - pivot : 0;
         sums[i] += offset;
         squares[i] = fmaf(offset, offset, squares[i]);
       }
     }
+    meanwhile();
     const float count = elements_in(p, pass.start + pass.tile_start + own_line);
     const float sum = sum_lines(sums), square = sum_lines(squares);
     const float step = p.is_centred && count > 0 ? __fdividef(sum, count) : 0;

@@ -35,9 +35,11 @@ MDTRT_INLINE Cursor cursor_at(const Region& region, uint32_t position, uint64_t 
 }
 
 // The same for a vector that lies within one run, with a multiplication for the division.
-MDTRT_INLINE uint64_t address_in_runs(const Region& region, uint32_t position, uint64_t byte) {
-  const uint64_t gaps = __umul64hi(byte, region.run_inverse) * (region.run_stride - region.run);
-  return region.address + position * region.piece_stride + byte + gaps;
+MDTRT_INLINE uint64_t address_in_runs(const Region& region, uint32_t position, uint32_t byte) {
+  const uint32_t low = region.run_inverse, high = region.run_inverse >> 32;
+  const uint32_t runs = (uint64_t{byte} * high + __umulhi(byte, low)) >> 32;
+  const uint32_t gap = region.run_stride - region.run, stride = region.piece_stride;
+  return region.address + (position * stride + byte + runs * gap);
 }
 
 // Reads up to a vector, and pads it with zeros.

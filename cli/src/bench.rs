@@ -52,9 +52,9 @@ impl Bench {
             true => Machine::host(self.ranks.unwrap_or(2)),
             false => Machine::gpus(self.ranks).context("without --host, this needs a GPU")?,
         };
-        let Self { op: Kind { collective, has_gemm, has_norm }, dtype, hidden, .. } = self;
+        let Self { op: Kind { collective, has_gemm, norm }, dtype, hidden, .. } = self;
         let k = has_gemm.then_some(self.depth);
-        let workload = Workload { collective, has_norm, dtype, hidden, k, ranks: machine.ranks() };
+        let workload = Workload { collective, norm, dtype, hidden, k, ranks: machine.ranks() };
         let pieces = workload.doubling(self.min_bytes, self.max_bytes)?;
         room::check(&machine, workload, &pieces)?;
         let mut ranks = Ranks::meet(&machine, workload, settings)?;

@@ -149,7 +149,7 @@ fn print_gpus(gpus: &[GpuInfo]) -> Result<()> {
 fn verify(machine: &Machine, settings: Settings) -> Result<String> {
     let (collective, dtype) = (Collective::SUM, DataType::Fp32);
     let workload =
-        Workload { collective, has_norm: false, dtype, hidden: 1, k: None, ranks: machine.ranks() };
+        Workload { collective, norm: None, dtype, hidden: 1, k: None, ranks: machine.ranks() };
     let mut ranks = Ranks::meet(machine, workload, settings)?;
     finding("transport", Ok(format!("{}, for {}", ranks.transport(), machine.summary())))?;
     // A small and a large one, which take different algorithms.

@@ -304,7 +304,7 @@ pub struct NormParams {
 }
 
 /// Where the members' records start, by member index, after the [`GuardState`].
-pub const GUARD_RECORDS_AT: u32 = 16;
+pub const GUARD_RECORDS_AT: u32 = 32;
 /// The room that each record has.
 pub const GUARD_RECORD_BYTES: u32 = 16;
 /// A trailer has one element for each bit of a record.
@@ -317,6 +317,8 @@ pub const MOST_OUTPUTS: u32 = 3;
 pub struct GuardState {
     /// The calls begun so far.
     pub calls: u64,
+    /// When a kernel last found the channel healthy in [`GuardStatus`], by the GPU's clock.
+    pub healthy_at: u64,
     /// Not 0 from a call's first kernel to its last.
     pub is_in_use: u32,
     /// Not 0 once a kernel or the host has ended the channel.

@@ -7,8 +7,7 @@ use crate::params::Element;
 pub enum Alignment {
     /// Nothing.
     None,
-    /// Every run of every piece starts and ends on 16 bytes, and a piece's length times a run's is
-    /// below 2^64.
+    /// Every run of every piece starts and ends on 16 bytes, and a full tensor is shorter than 4 GiB.
     Runs,
     /// Every piece or row of every tensor is contiguous, and starts and ends on 16 bytes.
     Vectors,

@@ -12,6 +12,7 @@ mod layer_spec;
 pub mod legacy;
 mod operations;
 mod plugin;
+mod prepared;
 mod raw;
 mod scan;
 mod schema;

@@ -3,12 +3,12 @@
 use std::num::NonZeroUsize;
 use std::sync::{Arc, Once};
 
-use arrayvec::ArrayVec;
 use mdtrt_comm::{Buffer, Call, CallLayout, Channel, DataType, Error, Operand, Result, Shape};
 use mdtrt_comm::{Stream, World};
 
 use crate::context::Registration;
-use crate::signature::{MAX_TENSORS, PerTensor, wrong_count};
+use crate::prepared::Prepared;
+use crate::signature::{PerTensor, wrong_count};
 use crate::{DimRule, LayerSpec, Operation, RawField, Tensor, TensorDesc};
 
 /// Who made a plugin. Its clones and contexts keep its phase.
@@ -29,14 +29,6 @@ pub struct Plugin {
     channel: Option<Channel>,
     /// The last inputs and outputs that passed their checks. Most calls repeat them.
     prepared: Prepared,
-}
-
-#[derive(Default)]
-struct Prepared {
-    layout: Option<CallLayout>,
-    input_count: usize,
-    /// The inputs, and then the outputs.
-    tensors: ArrayVec<TensorDesc, { 2 * MAX_TENSORS }>,
 }
 
 impl Plugin {
@@ -140,12 +132,11 @@ impl Plugin {
         inputs: impl ExactSizeIterator<Item = &'a TensorDesc> + Clone,
         outputs: impl ExactSizeIterator<Item = &'a TensorDesc> + Clone,
     ) -> Result<[&[TensorDesc]; 2]> {
-        let layout = self.named(self.lay_out(inputs.clone(), outputs.clone()))?;
-        let Prepared { input_count, tensors, .. } = &mut self.prepared;
-        *input_count = inputs.len();
-        tensors.clear();
-        tensors.extend(inputs.chain(outputs).copied());
-        self.prepared.layout = Some(layout);
+        let layer = &self.layer;
+        let check = || {
+            lay_out(layer, inputs.clone(), outputs.clone()).map_err(|it| it.within(layer.title()))
+        };
+        self.prepared.set(layer, inputs.clone(), outputs.clone(), check)?;
         Ok(self.prepared.sides())
     }
 
@@ -170,7 +161,7 @@ impl Plugin {
         let Self { layer, phase, world, registration, channel, prepared } = self;
         let named = |error: Error| error.within(layer.title());
         let layout = prepared.layout.as_ref().expect("prepared tensors");
-        let inputs = &inputs[..prepared.input_count - layer.signature.unread_inputs.len()];
+        let inputs = &inputs[..prepared.sides()[0].len() - layer.signature.unread_inputs.len()];
         let call = Call::new(layout, layer.id, inputs, outputs).map_err(named)?;
         let poison = || {
             let mut all = outputs.iter().zip(prepared.sides()[1]);
@@ -199,38 +190,29 @@ impl Plugin {
         (self.phase == Phase::Runtime).then_some(&self.world)
     }
 
-    fn lay_out<'a>(
-        &self,
-        inputs: impl ExactSizeIterator<Item = &'a TensorDesc> + Clone,
-        outputs: impl ExactSizeIterator<Item = &'a TensorDesc>,
-    ) -> Result<CallLayout> {
-        let signature = &self.layer.signature;
-        let (desc, expected) = signature.describe(inputs.clone())?;
-        let names = signature.outputs().map(Operand::name);
-        if outputs.len() != expected.len() {
-            return Err(wrong_count("outputs", outputs.len(), &Vec::from_iter(names)));
-        }
-        for ((given, expected), name) in outputs.zip(&expected).zip(names) {
-            if given != expected {
-                return Err(Error::invalid(format!(
-                    "output {name} is {given}; make it {expected}"
-                )));
-            }
-        }
-        inputs.clone().try_for_each(|input| input.bytes().map(drop))?;
-        CallLayout::new(&desc, self.layer.group())
-    }
-
     fn named<T>(&self, result: Result<T>) -> Result<T> {
         result.map_err(|error| error.within(self.layer.title()))
     }
 }
 
-impl Prepared {
-    #[inline]
-    fn sides(&self) -> [&[TensorDesc]; 2] {
-        self.tensors.split_at(self.input_count).into()
+fn lay_out<'a>(
+    layer: &LayerSpec,
+    inputs: impl ExactSizeIterator<Item = &'a TensorDesc> + Clone,
+    outputs: impl ExactSizeIterator<Item = &'a TensorDesc>,
+) -> Result<CallLayout> {
+    let signature = &layer.signature;
+    let (desc, expected) = signature.describe(inputs.clone())?;
+    let names = signature.outputs().map(Operand::name);
+    if outputs.len() != expected.len() {
+        return Err(wrong_count("outputs", outputs.len(), &Vec::from_iter(names)));
     }
+    for ((given, expected), name) in outputs.zip(&expected).zip(names) {
+        if given != expected {
+            return Err(Error::invalid(format!("output {name} is {given}; make it {expected}")));
+        }
+    }
+    inputs.clone().try_for_each(|input| input.bytes().map(drop))?;
+    CallLayout::new(&desc, layer.group())
 }
 
 #[cold]

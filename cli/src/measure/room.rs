@@ -75,13 +75,13 @@ struct Needs {
 
 impl Needs {
     fn of(workload: Workload, piece: usize) -> Self {
-        let Workload { collective, has_norm, dtype, hidden, k, ranks } = workload;
+        let Workload { collective, norm, dtype, hidden, k, ranks } = workload;
         let [width, ranks, piece, hidden, k] =
             [dtype.bytes(1), ranks, piece, hidden, k.unwrap_or(0)].map(|it| it as u128);
         let tensor = |is_full: bool| if is_full { piece * ranks } else { piece };
         let (has_gemm, factors) = (u128::from(k > 0), (piece / hidden + hidden) * k);
         let x = if k > 0 { factors } else { tensor(collective.splits_input()) };
-        let residual = if has_norm { piece } else { 0 };
+        let residual = if norm.is_some() { piece } else { 0 };
         Self {
             inputs: width * (x + residual),
             outputs: width * (tensor(collective.joins_output()) + residual),
@@ -163,9 +163,9 @@ mod tests {
 
     #[test]
     fn the_needs_cover_every_plugins_tensors() {
-        for (name, Kind { collective, has_gemm, has_norm }) in plugins() {
+        for (name, Kind { collective, has_gemm, norm }) in plugins() {
             let (dtype, k) = (DataType::Fp16, has_gemm.then_some(48));
-            let workload = Workload { collective, has_norm, dtype, hidden: 16, k, ranks: 3 };
+            let workload = Workload { collective, norm, dtype, hidden: 16, k, ranks: 3 };
             let inputs = workload.inputs(0, 1 << 14).unwrap();
             let mut tensors = Vec::from_iter(inputs.iter().map(|(desc, _)| *desc));
             tensors.extend(workload.plugin(0).unwrap().describe_outputs(&tensors).unwrap());

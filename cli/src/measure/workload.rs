@@ -2,7 +2,7 @@
 
 use anyhow::{Result, bail};
 use half::{bf16, f16};
-use mdtrt_comm::{Collective, DataType, ReduceOp};
+use mdtrt_comm::{Collective, DataType, NormKind, ReduceOp};
 use mdtrt_plugins::{CHAR, FLOAT32, INT32, Phase, Plugin, RawField, TensorDesc, operation};
 
 /// With values from -8 to 8, every partial sum of this many ranks and a residual is exact in bf16.
@@ -16,18 +16,19 @@ const PERIOD: usize = 1021;
 pub struct Kind {
     pub collective: Collective,
     pub has_gemm: bool,
-    pub has_norm: bool,
+    pub norm: Option<NormKind>,
 }
 
 impl Kind {
-    pub const SUM: Self = Self { collective: Collective::SUM, has_gemm: false, has_norm: false };
-    pub const NORM: Self = Self { has_norm: true, ..Self::SUM };
+    pub const SUM: Self = Self { collective: Collective::SUM, has_gemm: false, norm: None };
+    pub const NORM: Self = Self { norm: Some(NormKind::Rms), ..Self::SUM };
 }
 
 /// Every plugin that can be measured, by name.
 pub fn plugins() -> impl Iterator<Item = (&'static str, Kind)> {
     let fused = [
         ("AllReduceRmsNorm", Kind::NORM),
+        ("AllReduceLayerNorm", Kind { norm: Some(NormKind::Layer), ..Kind::SUM }),
         ("GemmAllReduce", Kind { has_gemm: true, ..Kind::SUM }),
         ("GemmAllReduceRmsNorm", Kind { has_gemm: true, ..Kind::NORM }),
     ];
@@ -41,7 +42,7 @@ pub fn plugins() -> impl Iterator<Item = (&'static str, Kind)> {
 #[derive(Clone, Copy)]
 pub struct Workload {
     pub collective: Collective,
-    pub has_norm: bool,
+    pub norm: Option<NormKind>,
     /// A float.
     pub dtype: DataType,
     /// The length of the norm's rows, and of the GEMM's.
@@ -53,12 +54,12 @@ pub struct Workload {
 
 impl Workload {
     pub fn has_rows(&self) -> bool {
-        self.has_norm || self.k.is_some()
+        self.norm.is_some() || self.k.is_some()
     }
 
     pub fn name(&self) -> &'static str {
-        let Self { collective, has_norm, k, .. } = *self;
-        let kind = Kind { collective, has_gemm: k.is_some(), has_norm };
+        let Self { collective, norm, k, .. } = *self;
+        let kind = Kind { collective, has_gemm: k.is_some(), norm };
         plugins().find(|it| it.1 == kind).expect("every workload has a plugin").0
     }
 
@@ -133,7 +134,7 @@ impl Workload {
             }
             inputs.push((desc, w));
         }
-        if self.has_norm {
+        if self.norm.is_some() {
             inputs
                 .extend([tensor(self.ranks, &[rows, hidden])?, tensor(self.ranks + 1, &[hidden])?]);
         }
@@ -154,7 +155,7 @@ impl Workload {
                 _ if collective.joins_output() => position..position + 1,
                 _ => all.clone(),
             };
-            self.count_unlike(data, repeating(&sum(senders), first), 0.0)
+            self.count_unlike(data, repeating(&sum(senders), first), exact)
         };
         outputs[0].chunks(self.dtype.bytes(piece)).enumerate().map(wrong).sum()
     }
@@ -173,23 +174,35 @@ impl Workload {
             let data = |output: usize| &outputs[output][row * row_bytes..][..row_bytes];
             let columns: Vec<_> = repeating(&sums, row * k).take(k).collect();
             let totals = columns.iter().copied().cycle().take(hidden);
-            if !self.has_norm {
-                return self.count_unlike(data(0), totals, 0.0);
+            if self.norm.is_none() {
+                return self.count_unlike(data(0), totals, exact);
             }
             let values: Vec<_> =
                 totals.zip(repeating(&residuals, row * hidden)).map(|(x, r)| x + r).collect();
-            let squares: f64 = values.iter().map(|value| f64::from(value * value)).sum();
-            let scale = ((squares / hidden as f64) as f32 + EPSILON).sqrt().recip();
-            let expected = values.iter().zip(repeating(&weights, 0)).map(|(r, w)| r * scale * w);
-            self.count_unlike(data(0), expected, tolerance)
-                + self.count_unlike(data(1), values.into_iter(), 0.0)
+            let average = |term: &dyn Fn(f64) -> f64| {
+                values.iter().map(|&value| term(value.into())).sum::<f64>() / hidden as f64
+            };
+            let is_centred = self.norm == Some(NormKind::Layer);
+            let mean = if is_centred { average(&|value| value) } else { 0.0 };
+            let scale = (average(&|value| (value - mean).powi(2)) as f32 + EPSILON).sqrt().recip();
+            let centred = values.iter().map(|&value| (f64::from(value) - mean) as f32);
+            let expected = centred.zip(repeating(&weights, 0)).map(|(r, w)| r * scale * w);
+            // The rounding of the mean does not shrink with the result.
+            let floor = if is_centred { 1e-5 } else { 0.0 };
+            self.count_unlike(data(0), expected, |wanted| tolerance * wanted.abs() + floor)
+                + self.count_unlike(data(1), values.into_iter(), exact)
         };
         (0..outputs[0].len() / row_bytes).map(wrong).sum()
     }
 
-    fn count_unlike(&self, data: &[u8], expected: impl Iterator<Item = f32>, error: f32) -> usize {
+    fn count_unlike(
+        &self,
+        data: &[u8],
+        expected: impl Iterator<Item = f32>,
+        slack: impl Fn(f32) -> f32,
+    ) -> usize {
         let values = data.chunks(self.dtype.bytes(1)).map(|bytes| self.decode(bytes));
-        let is_near = |(value, wanted): (f32, f32)| (value - wanted).abs() <= error * wanted.abs();
+        let is_near = |(value, wanted): (f32, f32)| (value - wanted).abs() <= slack(wanted);
         values.zip(expected).filter(|&pair| !is_near(pair)).count()
     }
 
@@ -208,6 +221,10 @@ impl Workload {
             _ => bytes.try_into().map_or(f32::NAN, f32::from_le_bytes),
         }
     }
+}
+
+fn exact(_wanted: f32) -> f32 {
+    0.0
 }
 
 /// One period of a rank's input. The two sources after the ranks are the residual and the weight.
@@ -231,15 +248,15 @@ mod tests {
 
     #[test]
     fn wrong_values_are_counted() {
-        let of = |collective, has_norm| Workload {
+        let of = |collective, norm| Workload {
             collective,
-            has_norm,
+            norm,
             dtype: DataType::Bf16,
             hidden: 8,
             k: None,
             ranks: 2,
         };
-        let gather = of(Collective::AllGather, false);
+        let gather = of(Collective::AllGather, None);
         let [first, second] = [0, 1].map(|rank| gather.inputs(rank, 64).unwrap().remove(0).1);
         let mut right = [&first[..], &second].concat();
         assert_eq!(gather.wrong_values(0, 64, &[right.clone()]), 0);
@@ -247,6 +264,6 @@ mod tests {
         right[201] ^= 0x40;
         assert_eq!(gather.wrong_values(0, 64, &[right]), 1);
         let unwritten = [vec![0xff; 128], vec![0xff; 128]];
-        assert_eq!(of(Collective::SUM, true).wrong_values(1, 64, &unwritten), 128);
+        assert_eq!(of(Collective::SUM, Some(NormKind::Rms)).wrong_values(1, 64, &unwritten), 128);
     }
 }

@@ -9,7 +9,7 @@ use choice::Shots;
 use clap::Args;
 use log::LevelFilter;
 use mdtrt_comm::diagnostics::{self, Link};
-use mdtrt_comm::{Collective, DataType, Settings, TransportChoice, settings};
+use mdtrt_comm::{Collective, DataType, NormKind, Settings, TransportChoice, settings};
 
 use crate::installation::Python;
 use crate::measure::{self, Machine, Ranks, Workload, options, room};
@@ -40,7 +40,7 @@ impl Tune {
         let (collective, dtype) = (Collective::SUM, DataType::Bf16);
         let workload = Workload {
             collective,
-            has_norm: true,
+            norm: Some(NormKind::Rms),
             dtype,
             hidden: self.hidden,
             k: None,

@@ -18,7 +18,7 @@ fn without_gpu(words: &str, variables: &[(&str, &str)]) -> Outcome {
 }
 
 fn plugins() -> impl Iterator<Item = &'static str> {
-    operations().iter().map(|operation| operation.name())
+    operations().iter().filter(|it| it.end().is_none()).map(|operation| operation.name())
 }
 
 fn report(outcome: &Outcome) -> Value {

@@ -42,7 +42,7 @@ impl Launch {
         let best = match runs {
             _ if !is_aligned(runs[0] | runs[1] | bytes) => Alignment::None,
             [0, 0] => Alignment::Vectors,
-            _ if runs.iter().all(|run| run.checked_mul(bytes).is_some()) => Alignment::Runs,
+            _ if bytes.saturating_mul(params.route.members.into()) >> 32 == 0 => Alignment::Runs,
             _ => Alignment::None,
         };
         let kernel = |alignment| Kernel::of(Variant::Pieces { two_shot: plan.two_shot, alignment });

@@ -19,7 +19,7 @@ pub const MAX_TENSORS: usize = 12;
 /// One item for each input, or for each output, kept off the heap.
 pub(crate) type PerTensor<T> = ArrayVec<T, MAX_TENSORS>;
 
-#[derive(Debug)]
+#[derive(Debug, PartialEq)]
 pub(crate) struct Signature {
     /// What the fields say of the call. The inputs say the rest.
     template: CallDesc,

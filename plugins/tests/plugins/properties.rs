@@ -16,7 +16,8 @@ fn any_field() -> impl Strategy<Value = Field> {
 /// An operation with its required fields.
 fn any_operation() -> impl Strategy<Value = (&'static str, Vec<Field>)> {
     (select(operations()), 1..300, 0.0..1.0_f32).prop_map(|(op, size, epsilon)| {
-        let mut given = fields(&format!("world_size={size} reduce_op=Min epsilon={epsilon:e}"));
+        let mut given =
+            fields(&format!("world_size={size} reduce_op=Min dtype=bool epsilon={epsilon:e}"));
         given.retain(|field| op.fields().any(|spec| spec.name == field.0));
         (op.name(), given)
     })

@@ -260,7 +260,10 @@ fn check_copies(rank: &mut Rank, has_window: bool) {
     for is_norm in [true, false] {
         let gemm = Gemm::new(is_norm, (Bf16, Bf16), [128, 512, 1024], &[0, 1]);
         let ((mut plugin, staged), stream) = (gemm.stage(rank), rank.stream());
+        // A capture forbids the staging of ranks that are threads.
+        rank.barrier();
         let work = trace(stream, || staged.enqueue(&mut plugin, stream).unwrap());
+        rank.barrier();
         if rank.rank == 0 {
             note(format_args!("{}: {work:?}", plugin.operation().name()));
         }
