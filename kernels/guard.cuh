@@ -1,13 +1,9 @@
 // The two kernels around a call on NCCL, which itself checks nothing.
 //
-// The first writes this member's *record*, a hash of the call's header and number. The second looks
-// at all members' records, and poisons the outputs unless they are equal and the channel is well. A
-// member that has failed writes no record, so the others get an old one. Each kernel is one block.
-//
-// NCCL gathers the records beside the data. For a small call that would be most of the time, so
-// there each piece is copied to the staging buffer and gets the record as a *trailer*, one element
-// for each bit. A trailer that is moved comes out as it went in, and one that is summed N times as
-// large.
+// The first writes this member's *record*, a hash of the call's header and number. NCCL gathers
+// the records beside the data. The second looks at them all, and poisons the outputs unless they
+// are equal and the channel is well. A member that has failed writes no record, so the others get
+// an old one. Each kernel is one block.
 #pragma once
 
 #include <cstddef>
@@ -22,84 +18,6 @@ MDTRT_INLINE uint64_t record_of(const GuardParams& p, uint64_t call) {
 
 MDTRT_INLINE uint64_t& gathered_record(const GuardParams& p, uint32_t member) {
   return global<uint64_t>(p.state + GUARD_RECORDS_AT + member * GUARD_RECORD_BYTES);
-}
-
-// Copies pieces into the staging buffer or out of it. The first loads start at once, so that they
-// overlap the checks that must come before any store. These kernels run with a cold instruction
-// cache, so the usual path is kept short.
-template <bool kIsInput>
-class StagedCopy {
- public:
-  MDTRT_INLINE StagedCopy(const GuardParams& p, const StagedPieces& pieces) {
-    const uint32_t piece_bits = 32 - __clz(max(pieces.count, 1u) - 1);
-    const uint32_t piece = threadIdx.x & low_bits(piece_bits);
-    const uint32_t at = (threadIdx.x >> piece_bits) * VECTOR_BYTES;
-    const uint64_t tensor = pieces.tensor + piece * p.piece_bytes + at;
-    const uint64_t staged = pieces.staged + piece * p.piece_stride + at;
-    from_ = kIsInput ? tensor : staged, to_ = kIsInput ? staged : tensor;
-    step_ = (blockDim.x >> piece_bits) * VECTOR_BYTES;
-    left_ = pieces.tensor && piece < pieces.count ? p.piece_bytes - at : 0;
-    is_aligned_ = (pieces.tensor | p.piece_bytes) % VECTOR_BYTES == 0;
-    if (is_aligned_) load();
-  }
-
-  MDTRT_INLINE void finish() {
-    if (!is_aligned_) {
-#pragma unroll 1
-      for (; left_ > 0; advance(step_)) store_bytes({to_}, left_, load_bytes({from_}, left_));
-    }
-#pragma unroll 1
-    while (left_ > 0) {
-      each([&](Vector& value, int32_t at) { global<Vector>(to_ + at) = value; });
-      advance(kInFlight * step_);
-      load();
-    }
-  }
-
- private:
-  static constexpr int32_t kInFlight = 16;
-
-  template <class Body>
-  MDTRT_INLINE void each(Body body) {
-#pragma unroll
-    for (int32_t i = 0; i < kInFlight; ++i) {
-      if (i * step_ >= left_) break;
-      body(values_[i], i * step_);
-    }
-  }
-
-  MDTRT_INLINE void load() {
-    each([&](Vector& value, int32_t at) { value = load_once(from_ + at); });
-  }
-
-  MDTRT_INLINE void advance(int32_t bytes) { from_ += bytes, to_ += bytes, left_ -= bytes; }
-
-  uint64_t from_, to_;
-  int32_t step_, left_;
-  bool is_aligned_;
-  Vector values_[kInFlight];
-};
-
-// Calls `body(word, due)` for each word of the trailers of `pieces`. `due()` is what it holds for
-// `record`.
-template <class Body>
-MDTRT_INLINE void each_trailer_word(const GuardParams& p, const StagedPieces& pieces,
-                                    uint64_t record, Body body) {
-  // Both are powers of two.
-  const uint32_t width = p.element_bytes, words = TRAILER_ELEMENTS * width / sizeof(uint64_t);
-#pragma unroll 1
-  for (uint32_t index = threadIdx.x; index < words * pieces.count; index += blockDim.x) {
-    const uint32_t piece = index >> __ffs(words) - 1, word = index & words - 1;
-    const uint64_t end = pieces.staged + (piece + 1) * p.piece_stride;
-    body(global<uint64_t>(end - (words - word) * sizeof(uint64_t)), [&] {
-      uint64_t due = 0, bits = record >> (word * sizeof(uint64_t) >> __ffs(width) - 1);
-#pragma unroll 1
-      for (uint32_t byte = 0; byte < sizeof(uint64_t); byte += width, bits >>= 1) {
-        if (bits & 1) due |= pieces.one << 8 * byte;
-      }
-      return due;
-    });
-  }
 }
 
 // The host must know the cause before any kernel acts on the failure.
@@ -124,7 +42,6 @@ MDTRT_INLINE void give_way(const GuardParams& p) {
 MDTRT_INLINE void run_begin_guard(const GuardParams& p) {
   GuardState& state = global<GuardState>(p.state);
   wait_for_previous_kernel();
-  StagedCopy<true> copy(p, p.sent);
   const uint64_t call = state.calls + 1;
   bool is_refused = false;
   if (threadIdx.x == 0) {
@@ -143,8 +60,6 @@ MDTRT_INLINE void run_begin_guard(const GuardParams& p) {
   }
   const uint64_t record = record_of(p, call);
   if (threadIdx.x == 0) state.calls = call, gathered_record(p, p.index) = record;
-  copy.finish();
-  each_trailer_word(p, p.sent, record, [](uint64_t& word, auto due) { word = due(); });
 }
 
 __device__ __noinline__ void poison_outputs(const GuardParams& p) {
@@ -172,19 +87,14 @@ MDTRT_INLINE void run_end_guard(const GuardParams& p) {
   GuardState& state = global<GuardState>(p.state);
   wait_for_previous_kernel();
   let_next_kernel_start();
-  StagedCopy<false> copy(p, p.received);
   const uint64_t call = state.calls, record = record_of(p, call);
   bool is_bad = state.has_failed;
   if (threadIdx.x == blockDim.x - 1) is_bad |= !was_lately_healthy(p);
-  each_trailer_word(p, p.received, record,
-                    [&](uint64_t word, auto due) { is_bad |= word != due(); });
-  const uint32_t gathered = p.received.count ? 0 : p.members;
 #pragma unroll 1
-  for (uint32_t member = threadIdx.x; member < gathered; member += blockDim.x) {
+  for (uint32_t member = threadIdx.x; member < p.members; member += blockDim.x) {
     is_bad |= gathered_record(p, member) != record;
   }
 
-  copy.finish();
   if (__syncthreads_or(is_bad)) {
     if (threadIdx.x == 0) {
       const uint32_t health = system_load(p.status + offsetof(GuardStatus, health));

@@ -65,7 +65,7 @@ class FusedNorm {
  private:
   static constexpr uint32_t kLines = Algorithm::kTileLines;
   // The lines of the shift that there are registers for, beside the values and the weights.
-  static constexpr uint32_t kEarlyShifts = kLines <= 4 ? kLines : 3;
+  static constexpr uint32_t kEarlyShifts = kLines <= 4 ? kLines : 6;
   static constexpr uint32_t kElementBytes = VECTOR_BYTES / T::kCount;
   using GroupShape = typename Algorithm::GroupShape;
   using RowTile = Tile<kAlignment>;
@@ -116,7 +116,7 @@ class FusedNorm {
 #pragma unroll
       for (uint32_t i = 0; i < kLines; ++i) values[i] = T::add(values[i], tile.load(p_.bias, i));
     }
-    if (kIsModulated && p_.gate.address) apply_gate(tile, values);
+    if (kIsModulated && __builtin_expect(p_.gate.address != 0, 0)) apply_gate(tile, values);
 #pragma unroll
     for (uint32_t i = 0; i < kLines; ++i) {
       values[i] = T::add(values[i], residual[i]);
@@ -176,7 +176,7 @@ class FusedNorm {
       for (int j = 0; j < T::kCount; ++j) sum.at[j] *= gate.at[j];
       values[i] = T::round(sum);
     };
-    if (is_wide(p_.gate)) {
+    if (__builtin_expect(is_wide(p_.gate), 0)) {
       return each_line(tile, [&](uint32_t i) { multiply(i, load_wide(row_of(p_.gate), tile, i)); });
     }
     Slots gates;
@@ -198,7 +198,7 @@ class FusedNorm {
       values[i] = T::round(y);
     };
     const bool has_wide_shift = kIsModulated && p_.shift.address && is_wide(p_.shift);
-    if (!is_wide(p_.weight) && !has_wide_shift) {
+    if (__builtin_expect(!is_wide(p_.weight) && !has_wide_shift, 1)) {
       return each_line(tile, [&](uint32_t i) {
         apply(i, T::widen(weights[i]), kIsModulated ? T::widen(shifts[i]) : Values{});
         const uint32_t later = i + kEarlyShifts;

@@ -58,35 +58,34 @@ class MeanAndVariance {
     for (uint32_t i = 0; i < kLines; ++i) {
       if (i >= tile.lines()) break;
       const auto row = T::widen(values[i]);
-      const int32_t count = min(tile.left(i) / kElementBytes, T::kCount);
-      float pivot = 0;
-#pragma unroll
-      for (float value : row.at) pivot += value;
-      const bool is_whole = Tile::kAligned || count == T::kCount;
-      pivot = is_whole ? pivot * (1.0f / T::kCount) : __fdividef(pivot, count);
-      pivot = __shfl_sync(kAllLanes, p.is_centred ? pivot : 0, 0);
-      if (i == own_line) own_pivot = pivot;
       // Absent values are 0, and an aligned lane has all of its values or none.
-      if (count <= 0) pivot = 0;
+      const int32_t count = Tile::kAligned ? (tile.left(i) > 0) * T::kCount
+                                           : max(0, min(tile.left(i) / kElementBytes, T::kCount));
+      float sum = row.at[0];
 #pragma unroll
-      for (int j = 0; j < T::kCount; ++j) {
-        const float offset = Tile::kAligned || j < count ? row.at[j] - pivot : 0;
-        sums[i] += offset;
-        squares[i] = fmaf(offset, offset, squares[i]);
-      }
+      for (int j = 1; j < T::kCount; ++j) sum += row.at[j];
+      const bool is_whole = Tile::kAligned || count == T::kCount;
+      const float mean = is_whole ? sum * (1.0f / T::kCount) : row.at[0];
+      const float pivot = __shfl_sync(kAllLanes, p.is_centred ? mean : 0, 0);
+      if (i == own_line) own_pivot = pivot;
+      about<Tile::kAligned>(pivot, row, count, sum, squares[i]);
+      sums[i] = sum;
     }
     meanwhile();
-    const float count = elements_in(p, pass.start + pass.tile_start + own_line);
+    const float count = elements_in<Tile>(p, pass.start + pass.tile_start + own_line);
     const float sum = sum_lines(sums), square = sum_lines(squares);
-    const float step = p.is_centred && count > 0 ? __fdividef(sum, count) : 0;
+    const float share = p.is_centred && count > 0 ? sum / count : 0;
+    const float offset = kElementBytes == 2 ? fmaf(-own_pivot, count, sum) : sum;
     // The line's mean, and its squares about that.
-    const float2 moments{own_pivot + step, p.is_centred ? fmaf(-step, sum, square) : square};
+    const float2 moments{
+        kElementBytes == 2 ? share : own_pivot + share,
+        p.is_centred && count > 0 ? fmaf(-offset, offset / count, square) : square};
 
     const float2* lines = share_lines<kLines>(scratch_, moments, pass);
     if (pass.start == 0) pivot_ = lines[0].x;
     each_own_line(pass, [&](uint32_t line) {
       const float offset = lines[line].x - pivot_;
-      const float weighted = elements_in(p, pass.start + line) * offset;
+      const float weighted = elements_in<Tile>(p, pass.start + line) * offset;
       sum_ += weighted;
       square_ += fmaf(weighted, offset, lines[line].y);
     });
@@ -105,7 +104,31 @@ class MeanAndVariance {
  private:
   static constexpr int32_t kElementBytes = VECTOR_BYTES / T::kCount;
 
+  // Gives a lane's `square`s about `pivot`, and for fp32 moves its `sum` there too. Moving a sum
+  // afterwards cancels only where the values are close. Then a sum of 16-bit values is exact in
+  // fp32, and for bf16 so is that of their squares.
+  template <bool kIsAligned>
+  static MDTRT_INLINE void about(float pivot, const typename T::Values& row, int32_t count,
+                                 float& sum, float& square) {
+    if constexpr (std::is_same_v<T, Bf16>) {
+#pragma unroll
+      for (float value : row.at) square = fmaf(value, value, square);
+      if (pivot != 0) square = fmaf(-pivot, sum + fmaf(-pivot, count, sum), square);
+    } else {
+      if (count == 0) pivot = 0;
+      if (kElementBytes == 4) sum = 0;
+#pragma unroll
+      for (int j = 0; j < T::kCount; ++j) {
+        const float offset = kIsAligned || j < count ? row.at[j] - pivot : 0;
+        if (kElementBytes == 4) sum += offset;
+        square = fmaf(offset, offset, square);
+      }
+    }
+  }
+
+  template <class Tile>
   static MDTRT_INLINE float elements_in(const NormParams& p, uint32_t line) {
+    if (Tile::kIsWhole) return LINE_BYTES / kElementBytes;
     const uint32_t last = (static_cast<uint32_t>(p.row_bytes) - 1) % LINE_BYTES + 1;
     return (line + 1 < p.row_lines ? LINE_BYTES : line < p.row_lines ? last : 0) / kElementBytes;
   }

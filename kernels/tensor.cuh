@@ -82,6 +82,7 @@ template <Alignment kAlignment>
 class Tile {
  public:
   static constexpr bool kAligned = kAlignment != Alignment::kNone;
+  static constexpr bool kIsWhole = kAlignment == Alignment::kTiles;
 
   MDTRT_INLINE Tile(uint64_t first_line, uint32_t most_lines, uint64_t tensor_bytes) {
     start_ = first_line * LINE_BYTES;

@@ -307,8 +307,6 @@ pub struct NormParams {
 pub const GUARD_RECORDS_AT: u32 = 32;
 /// The room that each record has.
 pub const GUARD_RECORD_BYTES: u32 = 16;
-/// A trailer has one element for each bit of a record.
-pub const TRAILER_ELEMENTS: u32 = 64;
 /// The most outputs of a call, beside its token.
 pub const MOST_OUTPUTS: u32 = 3;
 
@@ -350,20 +348,6 @@ pub struct Output {
     pub poison: u32,
 }
 
-/// The pieces that a small call on NCCL sends or receives, each with a trailer.
-#[derive(Clone, Copy, Debug, Default)]
-#[repr(C)]
-pub struct StagedPieces {
-    /// Where they lie without trailers, or 0 if they are not copied.
-    pub tensor: u64,
-    /// Where they lie with them.
-    pub staged: u64,
-    /// The bits of a trailer's element where the record has a 1.
-    pub one: u64,
-    /// 0 if the call's records are gathered instead.
-    pub count: u32,
-}
-
 /// The kernels before and after a call on NCCL.
 #[derive(Clone, Copy, Debug, Default)]
 #[repr(C)]
@@ -374,16 +358,6 @@ pub struct GuardParams {
     pub state: u64,
     /// The call's token, or 0.
     pub token: u64,
-    /// The input's pieces.
-    pub sent: StagedPieces,
-    /// The output's.
-    pub received: StagedPieces,
-    /// The length of one.
-    pub piece_bytes: u32,
-    /// The same in the staging buffer, where it ends with its trailer.
-    pub piece_stride: u32,
-    /// The length of a trailer's element.
-    pub element_bytes: u32,
     /// Those that the call lacks are empty.
     pub outputs: [Output; MOST_OUTPUTS as usize],
     /// What the call is. Only the host reads it.

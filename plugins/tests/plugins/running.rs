@@ -145,3 +145,14 @@ fn checking_a_call_allocates_nothing() {
         assert_eq!(ALLOCATIONS.get(), before);
     }
 }
+
+#[test]
+fn tensors_that_suit_one_layer_are_checked_again_for_another() {
+    let (inputs, outputs) = (descs("fp32:2,6"), descs("fp32:4,6"));
+    let prepare = |text| plugin(text).prepare(inputs.iter(), outputs.iter()).map(drop);
+    prepare("AllGather world_size=2").unwrap();
+    prepare("AllGather world_size=2 tag=5").unwrap();
+    assert_fails(prepare("AllGather world_size=2 axis=1"), "make it fp32 [2, 12]");
+    assert_fails(prepare("AllGather world_size=3"), "make it fp32 [6, 6]");
+    assert_fails(prepare("AllToAll world_size=2"), "make it fp32 [2, 6]");
+}

@@ -113,9 +113,6 @@ impl Communicator {
                 Step::AllGather(Transfer { from, to, bytes }) => {
                     (nccl.ncclAllGather)(from, to, bytes, BYTE, comm, queue)
                 }
-                Step::AllToAll(Transfer { from, to, bytes }) => {
-                    (nccl.ncclAlltoAll)(from, to, bytes, BYTE, comm, queue)
-                }
                 Step::Broadcast { transfer: Transfer { from, to, bytes }, root } => {
                     (nccl.ncclBroadcast)(from, to, bytes, BYTE, root as c_int, comm, queue)
                 }

@@ -9,7 +9,6 @@ use mdtrt_kernels::{
 
 use super::communicator::Communicator;
 use super::schedule::{Step, Transfer};
-use super::trailer;
 use crate::call::header::Packed;
 use crate::gpu::cuda::{Grid, PrivateStream, fill};
 use crate::gpu::launch::poison_word;
@@ -47,7 +46,6 @@ impl<'a> Guard<'a> {
             let (address, bytes) = (buffer.address().addr() as u64, buffer.len() as u64);
             *output = Output { address, bytes, poison: poison_word(dtype) };
         }
-        trailer::lay_out(&mut params, call, &on.scheduler);
         Self { on, stream, params, has_sent_record: false }
     }
 
@@ -62,22 +60,7 @@ impl<'a> Guard<'a> {
         unsafe { self.launch(Variant::BeginGuard) }
     }
 
-    /// Queues the whole exchange, if the call is one whose pieces carry trailers, and returns where
-    /// the result will lie.
-    ///
-    /// # Safety
-    /// As for `begin`, which must come first.
-    pub unsafe fn exchange_with_trailers(&mut self, call: &Call) -> Result<Option<u64>> {
-        if self.params.sent.count == 0 {
-            return Ok(None);
-        }
-        self.has_sent_record = true;
-        // SAFETY: the caller's promise, and the steps use only the staging buffer.
-        let queue = &mut |step| unsafe { self.on.queue(step, self.stream) };
-        trailer::exchange(&self.params, call, queue).map(|()| Some(self.params.received.staged))
-    }
-
-    /// Queues one of any other call's steps. The first that communicates takes the gather along, in one
+    /// Queues one of the call's steps. The first that communicates takes the gather along, in one
     /// NCCL group and so in one kernel.
     ///
     /// # Safety

@@ -88,7 +88,6 @@ functions! {
     ncclReduceScatter(Address, Address, usize, c_int, c_int, Comm, Queue) -> c_int;
     ncclReduce(Address, Address, usize, c_int, c_int, c_int, Comm, Queue) -> c_int;
     ncclAllGather(Address, Address, usize, c_int, Comm, Queue) -> c_int;
-    ncclAlltoAll(Address, Address, usize, c_int, Comm, Queue) -> c_int;
     ncclBroadcast(Address, Address, usize, c_int, c_int, Comm, Queue) -> c_int;
     ncclSend(Address, usize, c_int, c_int, Comm, Queue) -> c_int;
     ncclRecv(Address, usize, c_int, c_int, Comm, Queue) -> c_int;

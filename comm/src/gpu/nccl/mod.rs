@@ -7,7 +7,6 @@ mod library;
 mod monitor;
 mod progress;
 mod schedule;
-mod trailer;
 mod watchdog;
 mod window;
 
@@ -96,14 +95,6 @@ impl NcclTransport {
         // staging buffer, which the `KeepAlive` keeps. Each user of those ends before the next begins.
         unsafe {
             let is_fused = call.desc.fusion.is_some();
-            match guard.exchange_with_trailers(call)? {
-                Some(sum) if is_fused => {
-                    let summed = call.with_x(Buffer::new(sum as *const _, call.piece_bytes()));
-                    return self.finish(on, &summed, stream);
-                }
-                Some(_) => return Ok(()),
-                None => {}
-            }
             let in_place = if is_fused { call.with_x(call.buffer(call.result())) } else { *call };
             let sum = |guard: &mut Guard, call: &Call| {
                 on.scheduler.call(call, &mut |step| guard.queue(step))?;

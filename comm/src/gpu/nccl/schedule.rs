@@ -36,7 +36,6 @@ pub(super) enum Step {
         root: usize,
     },
     AllGather(Transfer),
-    AllToAll(Transfer),
     Broadcast {
         transfer: Transfer,
         root: usize,
