@@ -153,6 +153,6 @@ EXAMPLES = {
     "a view of the transposed result": Example(strided, "AllToAll", copies=1),
     "a mask": Example(lambda _, x, r, m: tokens_for_heads(x > 0).float(), "AllToAll"),
     "bytes": Example(
-        lambda _, x, r, m: tokens_for_heads((x.abs() * 9).to(torch.uint8)).float(), "AllToAll"
+        lambda _, x, r, m: shard_dim_alltoall((x.abs() * 9).to(torch.uint8)).float(), "AllToAll"
     ),
 }

@@ -158,7 +158,9 @@ def test_every_op_has_a_converter(layers):
     convert(torch.export.export(module, inputs))
     assert [layer["plugin"] for layer in layers] == list(OPERATIONS)
     for layer, (_, _, kwargs) in zip(layers, calls, strict=True):
-        assert {key: layer[key] for key in kwargs} == pytest.approx(kwargs)
+        assert {key: layer[key] for key in kwargs} == {
+            k: pytest.approx(v) for k, v in kwargs.items()
+        }
 
 
 def test_a_recv_with_no_input_keeps_its_place(layers):

@@ -43,13 +43,13 @@ def tie_collectives(graph: Graph) -> None:
         if later is output:  # An input or a constant that is handed on must stay what it is.
             tensors = [x for x in tensors if x.op == "call_function"]
         x = min(tensors, key=lambda x: value(x).dtype not in _ENGINE_TYPES, default=None)
-        fits = (
-            x and earlier.target in OPS and {value(x).dtype, value(after).dtype} <= {*_ENGINE_TYPES}
-        )
+        is_recv = is_call(later, "mdtrt::recv")
+        types = {value(x or after).dtype, value(after).dtype}
+        fits = (x or is_recv) and earlier.target in OPS and types <= {*_ENGINE_TYPES}
         tie = insert(later, ORDER_AFTER, x or after, after, not fits)
         if x:
             later.replace_input_with(x, tie)
-        elif is_call(later, "mdtrt::recv"):  # With no input so far, it reads nothing of `like`.
+        elif is_recv:  # With no input so far, it reads nothing of `like`.
             later.args = (tie,)
             later.kwargs = {k: v for k, v in later.kwargs.items() if k not in ("like", "device")}
         else:
