@@ -15,8 +15,8 @@ from drawing import Drawing
 from mdtrt._files import command_path
 from mdtrt.shard.__main__ import main
 from sharded import assert_matches, collectives
+from small_models import attention_node, narrowed, quantised_mlp, start
 from support import run
-from test_shard_layers import attention_node, narrowed, quantised_mlp, start
 
 
 @pytest.fixture

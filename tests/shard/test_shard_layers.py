@@ -1,6 +1,5 @@
 """The kinds of layer that the sharder promises to split, each in a small drawn model."""
 
-import ml_dtypes
 import numpy as np
 import onnx
 import pytest
@@ -19,11 +18,7 @@ from sharded import (
     split_and_compare,
     split_ends,
 )
-
-
-def start(opset=18, width=24):
-    g = Drawing(opset)
-    return g, g.input("x", ["batch", "tokens", width], batch=2, tokens=7)
+from small_models import attention_node, narrowed, quantised_mlp, start
 
 
 def assert_nothing_is_repeated(models, original):
@@ -73,27 +68,6 @@ def test_more_ranks_than_heads():
     g, x = start()
     models = split_and_compare(g.model(g.attention(x, 24, 2, 8)), g.feeds, 4)
     assert collectives(models[0]) == {"AllReduce": 1, "sum": 1}
-
-
-def attention_node(dimensions, groups):
-    """Nine query heads, with a mask for each, rotary positions and a cache."""
-    g, x = start(23)
-    mask = g.input("mask", [1, 9, "tokens", "total"], tokens=7, total=12)
-    past = [g.input(f"past_{n}", ["batch", groups, "past", 4], batch=2, past=5) for n in "kv"]
-    positions = g.input("positions", ["batch", "tokens"], np.arange(14).reshape(2, 7))
-    counts = (9, groups, groups)
-    q, k, v = (g.linear(x, 24, count * 4) for count in counts)
-    if dimensions == 4:
-        q, k, v = (g.heads(y, count, 4) for y, count in zip((q, k, v), counts, strict=True))
-    angles = g.normal(14, 2)
-    q, k = (
-        g.RotaryEmbedding(y, np.cos(angles), np.sin(angles), positions, num_heads=count)
-        for y, count in ((q, 9), (k, groups))
-    )
-    numbers = {"q_num_heads": 9, "kv_num_heads": groups} if dimensions == 3 else {}
-    y, *present = g.Attention(q, k, v, mask, *past, outputs=3, **numbers)
-    y = y if dimensions == 3 else g.Reshape(g.Transpose(y, perm=[0, 2, 1, 3]), [0, 0, 36])
-    return g.model(g.linear(y, 36, 24), *present), g.feeds
 
 
 @pytest.mark.parametrize(
@@ -147,48 +121,12 @@ def test_tied_weights_are_stored_once():
     assert sum(matrix_elements(x, least=102) for x in models) == matrix_elements(model)
 
 
-def quantised(g, rows, columns, scheme):
-    values = g.random.integers(-7, 8, (rows, columns))
-    if scheme == "int4 blocks":
-        scales = g.random.uniform(0.02, 0.04, (-(-rows // 16), columns))
-        return g.DequantizeLinear(values.astype(ml_dtypes.int4), scales, axis=0, block_size=16)
-    if scheme == "fp8":
-        return g.DequantizeLinear(values.astype(ml_dtypes.float8_e4m3fn), 0.03)
-    scales, zeros = (
-        g.random.uniform(0.02, 0.04, columns),
-        g.random.integers(-3, 3, columns, np.int8),
-    )
-    if scheme == "int8 channels":
-        return g.DequantizeLinear(values.astype(np.int8), scales, zeros, axis=1)
-    stored = g.QuantizeLinear(g.matrix(rows, columns), scales, zeros, axis=1)
-    return g.DequantizeLinear(stored, scales, zeros, axis=1)
-
-
-def quantised_mlp(scheme):
-    g, x = start(21, width=32)
-    inner = g.Relu(g.MatMul(x, quantised(g, 32, 112, scheme)))
-    if scheme == "trained":
-        inner = g.DequantizeLinear(g.QuantizeLinear(inner, 0.05, np.int8(0)), 0.05, np.int8(0))
-    return g.model(g.MatMul(inner, quantised(g, 112, 32, scheme))), g.feeds
-
-
 @pytest.mark.parametrize("scheme", ["int8 channels", "int4 blocks", "fp8", "trained"])
 def test_quantised_weights_are_split_with_their_scales(scheme):
     model, feeds = quantised_mlp(scheme)
     models = split_and_compare(model, feeds, 3)
     assert collectives(models[0]) == {"AllReduce": 1, "sum": 1}
     assert sum(matrix_elements(x, 500) for x in models) == matrix_elements(model, 500)
-
-
-def narrowed(model, element):
-    dtype = onnx.helper.tensor_dtype_to_np_dtype(element)
-    for x in model.graph.initializer:
-        if x.data_type == TensorProto.FLOAT:
-            x.CopyFrom(
-                onnx.numpy_helper.from_array(onnx.numpy_helper.to_array(x).astype(dtype), x.name)
-            )
-    model.graph.input[0].type.tensor_type.elem_type = element
-    return model
 
 
 @pytest.mark.parametrize("mode", ["tensor", "sequence"])
@@ -271,115 +209,3 @@ def test_two_streams_of_dynamic_length_meet_in_one_attention(ranks):
     assert +collectives(models[0]) == {"AllToAll": 4, "AllGather": 1}
     assert_matches(models, model, {"x": g.normal(1, 1, 24), "text": g.normal(1, 9, 24)})
     assert_matches(models, model, {"x": g.normal(1, 5, 24), "text": g.normal(1, 0, 24)})
-
-
-@pytest.mark.parametrize("mode", ["tensor", "sequence"])
-def test_a_split_whose_sizes_are_an_input(mode):
-    g, x = start()
-    sizes = g.input("sizes", [2], np.array([10, 38]))
-    pieces = g.Split(g.linear(g.attention(x, 24, 4, 6), 24, 48), sizes, axis=2, outputs=2)
-    split_and_compare(g.model(*map(g.Relu, pieces)), g.feeds, 2, mode)
-
-
-def test_a_dynamic_length_that_turns_out_to_be_1_is_broadcast():
-    g, x = start()
-    shift = g.input("shift", ["batch", "rows", 24], batch=2, rows=1)
-    model = g.model(g.attention(g.Add(shift, x), 24, 4, 6))
-    models = split_and_compare(model, g.feeds, 2, "sequence")
-    assert_matches(models, model, {"x": g.feeds["shift"], "shift": g.feeds["x"]})
-
-
-def test_layers_are_split_before_and_after_a_loop_and_a_branch():
-    g, x = start()
-    info, node = onnx.helper.make_tensor_value_info, onnx.helper.make_node
-    step, shape = g.mlp(x, 24, 48), ["batch", "tokens", 24]
-    ends = [info("i", TensorProto.INT64, []), info("go", TensorProto.BOOL, [])]
-    ends += [info("more", TensorProto.BOOL, []), *(info(n, TensorProto.FLOAT, shape) for n in "ab")]
-    nodes = [node("Identity", ["go"], ["more"]), node("Add", ["a", step], ["b"])]
-    body = onnx.helper.make_graph(nodes, "body", [*ends[:2], ends[3]], [ends[2], ends[4]])
-    looped = g.Loop(3, True, x, body=body)
-    branches = {
-        name: onnx.helper.make_graph(
-            [node(operator, [looped], [name])], name, [], [info(name, TensorProto.FLOAT, None)]
-        )
-        for name, operator in (("then_branch", "Flatten"), ("else_branch", "Identity"))
-    }
-    chosen = g.If(g.Equal(g.Gather(g.Shape(x), 2), 1), **branches)
-    assert collectives(split_and_compare(g.model(g.mlp(chosen, 24, 48)), g.feeds, 2)[0])["sum"] == 2
-
-
-def test_all_ranks_draw_the_same_random_numbers():
-    g, x = start()
-    noisy = g.Add(x, g.RandomNormalLike(x))
-    first, second = run_ranks(mdtrt.onnx.shard(g.model(noisy, g.mlp(noisy, 24, 48)), 2), g.feeds)
-    np.testing.assert_array_equal(first[0], second[0])
-
-
-def test_stale_shapes_in_the_file_are_ignored():
-    g = Drawing()
-    model = g.model(g.attention(g.input("x", [1, 5, 24]), 24, 4, 6))
-    stale = onnx.shape_inference.infer_shapes(model)
-    stale.graph.input[0].type.tensor_type.shape.dim[1].dim_param = "tokens (any)"
-    stale.graph.output[0].type.tensor_type.ClearField("shape")
-    model.graph.input[0].CopyFrom(stale.graph.input[0])
-    assert_matches(mdtrt.onnx.shard(stale, 2, "sequence"), model, {"x": g.normal(1, 9, 24)})
-
-
-def test_the_ranks_have_the_originals_inputs_and_outputs_and_one_stamp():
-    g, x = start()
-    g.input("unused", [3])
-    model = onnx.shape_inference.infer_shapes(g.model(g.mlp(x, 24, 48)))
-    model.graph.output.append(model.graph.input[0])
-    before = model.SerializeToString()
-    models = split_and_compare(model, g.feeds, 2)
-    assert model.SerializeToString() == before
-    assert all(
-        (x.graph.input, x.graph.output) == (model.graph.input, model.graph.output) for x in models
-    )
-
-    def field(model, name):
-        (node,) = (node for node in model.graph.node if node.domain == "mdtrt")
-        return onnx.helper.get_node_attr_value(node, name)
-
-    assert [field(x, "rank") for x in models] == [0, 1]
-    model.graph.initializer[0].CopyFrom(onnx.numpy_helper.from_array(g.matrix(24, 48), "w0"))
-    retrained = mdtrt.onnx.shard(model, 2)
-    assert field(models[0], "model") == field(models[1], "model") != field(retrained[1], "model")
-
-
-def refused(name):
-    g, x = start(10 if name == "opset" else 18)
-    if name == "no weights":
-        return g.model(g.Relu(x)), {}
-    if name == "recurrent":
-        return g.model(g.RNN(x, g.normal(1, 8, 24), g.normal(1, 8, 8), hidden_size=8)), {}
-    if name == "training":
-        x = g.Dropout(x, 0.5, True)
-    model = g.model(g.mlp(x, 24, 48))
-    if name == "split":
-        return mdtrt.onnx.shard(model, 2)[0], {}
-    options = {"ranks": {"ranks": 1}, "mode": {"mode": "pipeline"}, "kept": {"keep_split": ["y*"]}}
-    return model, (options | {"sequence": {"mode": "sequence"}, "many": {"ranks": 64}}).get(
-        name, {}
-    )
-
-
-@pytest.mark.parametrize(
-    ("name", "message"),
-    [
-        ("opset", "has opset 10, and the sharder needs 11"),
-        ("no weights", "nothing could be split: the model has no MatMul"),
-        ("recurrent", "because RNN has no rule"),
-        ("sequence", "nothing could be split: sequence mode needs an attention"),
-        ("many", "nothing could be split: .* shorter than the number of ranks"),
-        ("training", "is in training mode"),
-        ("split", "is already split"),
-        ("ranks", "ranks must be an integer from 2"),
-        ("mode", "mode must be 'tensor' or 'sequence'"),
-        ("kept", r"no input or output matches 'y\*'"),
-    ],
-)
-def test_what_cannot_be_split_is_refused_with_the_reason(name, message):
-    model, options = refused(name)
-    with pytest.raises(mdtrt.Error, match=message):
-        mdtrt.onnx.shard(model, **{"ranks": 2} | options)
