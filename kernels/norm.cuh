@@ -65,7 +65,7 @@ class FusedNorm {
  private:
   static constexpr uint32_t kLines = Algorithm::kTileLines;
   // The lines of the shift that there are registers for, beside the values and the weights.
-  static constexpr uint32_t kEarlyShifts = kLines <= 4 ? kLines : 6;
+  static constexpr uint32_t kEarlyShifts = kLines <= 4 ? kLines : 3;
   static constexpr uint32_t kElementBytes = VECTOR_BYTES / T::kCount;
   using GroupShape = typename Algorithm::GroupShape;
   using RowTile = Tile<kAlignment>;

@@ -64,7 +64,7 @@ class MeanAndVariance {
       float sum = row.at[0];
 #pragma unroll
       for (int j = 1; j < T::kCount; ++j) sum += row.at[j];
-      const bool is_whole = Tile::kAligned || count == T::kCount;
+      const bool is_whole = Tile::kAligned || tile.left(i) >= int32_t{VECTOR_BYTES};
       const float mean = is_whole ? sum * (1.0f / T::kCount) : row.at[0];
       const float pivot = __shfl_sync(kAllLanes, p.is_centred ? mean : 0, 0);
       if (i == own_line) own_pivot = pivot;
@@ -105,24 +105,17 @@ class MeanAndVariance {
   static constexpr int32_t kElementBytes = VECTOR_BYTES / T::kCount;
 
   // Gives a lane's `square`s about `pivot`, and for fp32 moves its `sum` there too. Moving a sum
-  // afterwards cancels only where the values are close. Then a sum of 16-bit values is exact in
-  // fp32, and for bf16 so is that of their squares.
+  // afterwards cancels only where the values are close, and then one of 16-bit values is exact.
   template <bool kIsAligned>
   static MDTRT_INLINE void about(float pivot, const typename T::Values& row, int32_t count,
                                  float& sum, float& square) {
-    if constexpr (std::is_same_v<T, Bf16>) {
+    if (count == 0) pivot = 0;
+    if (kElementBytes == 4) sum = 0;
 #pragma unroll
-      for (float value : row.at) square = fmaf(value, value, square);
-      if (pivot != 0) square = fmaf(-pivot, sum + fmaf(-pivot, count, sum), square);
-    } else {
-      if (count == 0) pivot = 0;
-      if (kElementBytes == 4) sum = 0;
-#pragma unroll
-      for (int j = 0; j < T::kCount; ++j) {
-        const float offset = kIsAligned || j < count ? row.at[j] - pivot : 0;
-        if (kElementBytes == 4) sum += offset;
-        square = fmaf(offset, offset, square);
-      }
+    for (int j = 0; j < T::kCount; ++j) {
+      const float offset = kIsAligned || j < count ? row.at[j] - pivot : 0;
+      if (kElementBytes == 4) sum += offset;
+      square = fmaf(offset, offset, square);
     }
   }
 
