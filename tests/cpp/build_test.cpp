@@ -172,7 +172,7 @@ TEST_F(Build, BadFieldsAreNamedInTensorRtsLog) {
 
 TEST_F(Build, BadTensorsAreNamedInTensorRtsLog) {
   const Case boolean{"AllReduce", 2, DataType::kBOOL, 8};
-  expect_refusal(boolean, attributes(boolean, 0), "bool is not supported");
+  expect_refusal(boolean, attributes(boolean, 0), "does not support bool");
   const Case scatter{"ReduceScatter", 2, DataType::kFLOAT, 8, 1};
   Attributes fields = attributes(scatter, 0);
   fields["world_size"] = 3;

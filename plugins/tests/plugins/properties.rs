@@ -18,6 +18,10 @@ fn any_operation() -> impl Strategy<Value = (&'static str, Vec<Field>)> {
     (select(operations()), 1..300, 0.0..1.0_f32).prop_map(|(op, size, epsilon)| {
         let mut given =
             fields(&format!("world_size={size} reduce_op=Min dtype=bool epsilon={epsilon:e}"));
+        if op.end().is_some() {
+            given.retain(|field| field.0 != "world_size");
+            given.extend(fields(&format!("world_size={} group=0,1", size + 1)));
+        }
         given.retain(|field| op.fields().any(|spec| spec.name == field.0));
         (op.name(), given)
     })

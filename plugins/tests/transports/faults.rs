@@ -82,6 +82,8 @@ fn any_disagreement_shows_both_sides_to_every_rank(transport: Transport) {
     let table = Vec::from_iter(table.into_iter().map(|pair| (pair, "")).chain(fields));
     let mut job = Job::new(transport, 3);
     job.settings.oneshot_bytes = Some(4096);
+    // Freeing one case's communicator can hold up a thread that shares a GPU in the next case.
+    job.has_processes = transport == Transport::Nccl;
     job.run(|rank| {
         for ((usual, odd), field) in &table {
             rank.renew();
@@ -228,6 +230,10 @@ fn a_refused_gemm_fails_the_group_and_ends_its_replays(transport: Transport) {
             [(Bf16, 0, "cannot use a at"), (Fp8, 2, "cannot use a scale at")]
         {
             rank.renew();
+            if transport == Transport::Nccl {
+                // There a channel's first GEMM waits for all ranks, to open the window.
+                Gemm::new(false, (Bf16, Bf16), [1, 16, 16], &case.group).check(rank, true);
+            }
             let (mut replay, _plugin) = Replay::capture(rank, &case);
             if rank.rank == 0 {
                 let gemm = Gemm::new(false, (operand_type, Bf16), [1, 16, 16], &case.group);

@@ -248,7 +248,8 @@ fn large_gemms_are_normalised_and_quantised(transport: Transport) {
     Job::new(transport, 2).run(|rank| {
         rank.meet(&[0, 1]);
         let gemm = Gemm::new(true, (Bf16, Fp32), [rows, 16, 4096], &[0, 1]);
-        gemm.check_quantised(rank, transport.has_kernels());
+        // Threads that share a GPU must load cuBLASLt's kernels, by a capture, before any waits.
+        gemm.check_quantised(rank, transport != Transport::Host && !rank.job.has_processes);
         let mut plain = Gemm::new(false, (Bf16, Fp32), [rows, 16, 4096], &[0, 1]);
         plain.case.norm.has_bias = true;
         plain.check(rank, transport != Transport::Host);
@@ -303,7 +304,7 @@ fn all_ranks_do_without_a_window_if_one_must(transport: Transport) {
             std::env::set_var("NCCL_WIN_ENABLE", "0");
             std::env::set_var("NCCL_LOCAL_REGISTER", if rank.rank == 1 { "0" } else { "1" });
         }
-        let log = Log::start();
+        let log = Log::start_verbose();
         check_copies(rank, false);
         assert_eq!(log.count(Level::Info, &["summed in an ordinary buffer"]), 1);
     });
