@@ -199,8 +199,8 @@ impl Case {
             }
             // The same in the high half, which decides what kind of number a float is.
             Data::Patterns if self.dtype == DataType::Fp32 => {
-                (index * u64::from(2 * rank + 1) & 0xffff) << 16
-                    | (index >> 16 & 1) * u64::from(rank)
+                (((index * u64::from(2 * rank + 1)) & 0xffff) << 16)
+                    | ((index >> 16 & 1) * u64::from(rank))
             }
             // Odd factors, and a shift in each round, bring every pattern to every place in a word.
             Data::Patterns => ((index + (index >> 16)) * u64::from(2 * rank + 1)) & 0xffff,
