@@ -15,8 +15,14 @@ impl Op {
 
     /// Sound values for the fields that have no default.
     pub fn required_fields(self) -> impl Iterator<Item = RawField<'static>> {
-        self.get().fields().filter(|spec| spec.default().is_none()).map(|spec| {
-            let data: &[u8] = if spec.name == "reduce_op" { b"sum" } else { &[3, 0, 0, 0] };
+        let is_pair = self.get().end().is_some();
+        self.get().fields().filter(|spec| spec.default().is_none()).map(move |spec| {
+            let data: &[u8] = match spec.name {
+                "reduce_op" => b"sum",
+                "dtype" => b"fp16",
+                _ if is_pair => &[2, 0, 0, 0],
+                _ => &[3, 0, 0, 0],
+            };
             RawField { name: spec.name, type_code: spec.type_code, data }
         })
     }
