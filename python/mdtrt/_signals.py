@@ -92,3 +92,16 @@ def _handling(
                     restore.callback(signal.signal, number, previous)
                     signal.signal(number, handler)
         yield
+
+
+def run_as_process(main: Callable[[], object]) -> None:
+    """Runs `main`, and ends the process at once if a signal ended that.
+
+    All is cleaned up by then, but a builder's thread may still run, and would crash a normal exit.
+    """
+    try:
+        main()
+    except SystemExit as ending:
+        if isinstance(ending.code, int) and ending.code - 128 in SIGNALS:
+            os._exit(ending.code)
+        raise

@@ -7,7 +7,7 @@ import sys
 from pathlib import Path
 
 from mdtrt._error import Error
-from mdtrt._signals import SIGNALS, run_command
+from mdtrt._signals import run_as_process, run_command
 from mdtrt.llm._folder import DTYPES, RANK_COUNTS
 
 
@@ -71,13 +71,7 @@ def _main_in_own_process() -> None:
     os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="replace")  # The locale may lack a character of the answer.
-    try:
-        main()
-    except SystemExit as ending:
-        # All is cleaned up, but TensorRT's builder may still run, and would crash in a normal exit.
-        if isinstance(ending.code, int) and ending.code - 128 in SIGNALS:
-            os._exit(ending.code)
-        raise
+    run_as_process(main)
 
 
 if __name__ == "__main__":

@@ -1,11 +1,10 @@
 """python -m mdtrt.shard: the command line."""
 
 import argparse
-import os
 from pathlib import Path
 from typing import get_args
 
-from mdtrt._signals import SIGNALS, run_command
+from mdtrt._signals import run_as_process, run_command
 from mdtrt.shard._command import run
 from mdtrt.shard._options import Mode, Options
 from mdtrt.shard._sizes import Range
@@ -84,10 +83,4 @@ def _range(text: str) -> tuple[str, Range]:
 
 
 if __name__ == "__main__":
-    try:
-        main()
-    except SystemExit as ending:
-        # All is cleaned up, but a builder or a rank may still run, and would crash a normal exit.
-        if isinstance(ending.code, int) and ending.code - 128 in SIGNALS:
-            os._exit(ending.code)
-        raise
+    run_as_process(main)
