@@ -11,6 +11,9 @@ from typing import Any
 
 import sympy
 
+# The copies that a matcher follows on each side of an all-to-all.
+MOST_LINKS = 16
+
 Shape = tuple[sympy.Expr, ...]
 
 

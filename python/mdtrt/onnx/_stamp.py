@@ -37,9 +37,10 @@ def stamp_together(models: Sequence[ir.Model], name: str | None) -> int:
             _add_structure(digest, graph)
         for tensor, _ in stored_tensors(model):
             _add_tensor(digest, tensor)
+    number = digest.number()
     for node in (node for model in models for node in plugins(model.graph)):
-        set_fields(node, {"model": digest.number()})
-    return digest.number()
+        set_fields(node, {"model": number})
+    return number
 
 
 def stamp_alone(model: ir.Model, name: str | None) -> bool:

@@ -4,7 +4,7 @@ import dataclasses
 
 import onnx_ir as ir
 
-from mdtrt._layouts import Exchange, Rejoin, Reshape, Step, Transpose, are_equal, ratio
+from mdtrt._layouts import MOST_LINKS, Exchange, Rejoin, Reshape, Step, Transpose, are_equal, ratio
 from mdtrt.onnx._editor import Editor
 from mdtrt.onnx._graphs import attributes, is_op
 from mdtrt.onnx._lengths import UNREADABLE, Lengths, Unknown
@@ -12,7 +12,6 @@ from mdtrt.onnx._nodes import field
 
 _RESHAPES = ("Flatten", "Identity", "Reshape", "Squeeze", "Unsqueeze")
 _CUTS = ("Gather", "Slice", "Split")
-_MOST_LINKS = 16  # On each side.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -29,7 +28,7 @@ def links_around(graph: Editor, lengths: Lengths, exchange: ir.Node) -> list[Lin
     axes = (field(exchange, name) % len(lengths.shape(x)) for name in ("axis", "concat_axis"))
     step = Exchange(len(field(exchange, "group")), *axes)
     links = [Link(step, x, exchange.outputs[0], [exchange])]
-    for _ in range(_MOST_LINKS):
+    for _ in range(MOST_LINKS):
         if finder.is_only_reader(links[0]) and (link := finder.link_to(links[0].source)):
             links.insert(0, link)
         if (link := finder.link_from(links[-1].result)) and finder.is_only_reader(link):

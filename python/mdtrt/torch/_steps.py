@@ -7,7 +7,7 @@ from typing import Any
 import sympy
 from torch.fx import Node
 
-from mdtrt._layouts import Exchange, Rejoin, Reshape, Shape, Step, Transpose
+from mdtrt._layouts import MOST_LINKS, Exchange, Rejoin, Reshape, Shape, Step, Transpose
 from mdtrt.torch._graph import (
     VIEWS,
     arguments,
@@ -24,7 +24,6 @@ from mdtrt.torch._ops import call_of
 _RESHAPES = (*VIEWS, "contiguous", "expand", "flatten", "squeeze", "unflatten", "unsqueeze")
 _SPLITS = ("chunk", "split", "split_with_sizes", "tensor_split", "unbind")
 _JOINS = ("cat", "concat", "stack")
-_MOST_LINKS = 16  # On each side.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -42,7 +41,7 @@ def links_around(exchange: Node) -> list[Link]:
     x, axis = call.inputs["x"], fields["axis"]
     axes = (it % value(x).dim() for it in (axis, fields.get("concat_axis", axis)))
     links = [Link(Exchange(len(fields["group"]), *axes), x, exchange, [exchange])]
-    for _ in range(_MOST_LINKS):
+    for _ in range(MOST_LINKS):
         first = links[0]
         if {*_data_readers(first.source)} <= {*first.nodes} and (link := _link_to(first.source)):
             links.insert(0, link)
@@ -64,7 +63,7 @@ def _data_readers(node: Node) -> list[Node]:
 
 def _link_from(source: Node) -> Link | None:
     node = source
-    for _ in range(_MOST_LINKS):
+    for _ in range(MOST_LINKS):
         if not (later := readers(node)):
             break
         if (link := _link_to(node := later[0])) and link.source is source:
