@@ -8,11 +8,12 @@ use mdtrt_comm::DataType::{Bf16, Fp8, Fp16};
 use mdtrt_comm::{DataType, ErrorKind, ReduceOp, Stream};
 
 use crate::case::{Case, Norm, SUM};
-use crate::channels::{LIMIT, assert_fails};
+use crate::channels::{LIMIT, assert_fails, key};
 use crate::cuda::without_default_stream;
 use crate::gemm::Gemm;
 use crate::graphs::Replay;
 use crate::job::{Job, Transport, tests};
+use crate::rank::Rank;
 
 /// The start of how an error shows a case.
 fn header(case: &Case) -> String {
@@ -62,6 +63,8 @@ fn any_disagreement_shows_both_sides_to_every_rank(transport: Transport) {
         (small.clone(), large.clone()),
         (large.clone(), small.clone()),
         (large.clone(), Case::sum(1_000_000, ALL)),
+        // On `nccl` the guard's exchange changes form here.
+        (Case::sum(16_384, ALL), Case::sum(16_385, ALL)),
         (Case::norm(8, 4096, ALL), Case::norm(4, 8192, ALL)),
         (Case::norm(1, 64, ALL), Case::norm(100, 8192, ALL)),
         (Case::norm(3, 8192, ALL), small.clone()),
@@ -216,6 +219,21 @@ fn a_call_that_cuda_refuses_fails_the_group(transport: Transport) {
         if rank.rank == 1 {
             assert_fails(rank.attempt(&case), &["rank 0 has failed", "CAPTURE_IMPLICIT"]);
         }
+    });
+}
+
+tests!(a_set_up_that_fails_beside_a_blocking_capture_names_the_remedy: nccl);
+fn a_set_up_that_fails_beside_a_blocking_capture_names_the_remedy(transport: Transport) {
+    Job::new(transport, 1).in_processes().run(|rank| {
+        // One GPU has no NVSwitch, so NCCL gets another reason to fail.
+        // SAFETY: NCCL is not loaded yet, and no other thread reads the environment.
+        unsafe { std::env::set_var("NCCL_NET", "none-such") };
+        let meet = |rank: &Rank| rank.world.channel(&key(0, 1), rank.stream()).map(drop);
+        let plain = meet(rank).unwrap_err().to_string();
+        assert!(!plain.contains("cudaStreamNonBlocking"), "{plain}");
+        rank.renew();
+        let failure = without_default_stream(|| meet(rank));
+        assert_fails(failure, &["setting up NCCL", "cudaStreamNonBlocking"]);
     });
 }
 

@@ -183,6 +183,14 @@ impl Capture {
         Ok(is_active.then_some(Self { id, graph }))
     }
 
+    /// Whether a blocking stream of the current context is being captured. Asking spoils nothing.
+    pub fn forbids_legacy_stream() -> bool {
+        let mut state = CUstreamCaptureStatus::CU_STREAM_CAPTURE_STATUS_NONE;
+        // SAFETY: the driver writes one status.
+        let code = unsafe { sys::cuStreamIsCapturing(null_mut(), &mut state) };
+        code == CUresult::CUDA_ERROR_STREAM_CAPTURE_IMPLICIT
+    }
+
     /// Keeps `value` until the graph, its copies and their launches are all gone. It is then
     /// dropped on a thread of the driver, where it must make no CUDA call.
     pub fn keep<T: Send + 'static>(&self, value: T) -> Result<()> {

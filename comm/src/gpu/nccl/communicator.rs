@@ -6,12 +6,12 @@ use std::sync::{Arc, Mutex};
 
 use super::library::{Comm, Config, IN_PROGRESS, Id, Nccl, SUCCESS};
 use super::schedule::{Reduction, Scheduler, Step, Transfer};
-use super::window::Window;
+use super::window::Registration;
 use super::{exit, guard};
-use crate::gpu::cuda::{HostPage, Module, PrivateStream, Scratch, fill};
+use crate::gpu::cuda::{Capture, HostPage, Module, PrivateStream, Scratch, fill};
 use crate::gpu::gemm::{Spare, WORKSPACE_BYTES};
 use crate::gpu::local::{copy, map};
-use crate::{Buffer, DataType, ReduceOp, Result, Stream, lock};
+use crate::{Buffer, DataType, Error, ReduceOp, Result, Stream, lock};
 
 const STAGING_BYTES: usize = 48 << 20;
 const _: () = assert!(STAGING_BYTES >= WORKSPACE_BYTES, "GEMMs use it as their workspace");
@@ -25,7 +25,8 @@ pub(super) struct Communicator {
     pub guard_state: u64,
     /// Where the guard reports.
     pub page: HostPage,
-    pub window: Mutex<Window>,
+    /// Locked during its set-up, so that `free` waits for that.
+    pub window: Mutex<Registration>,
     pub spare: Spare,
     nccl: Nccl,
     /// NCCL writes this early in `join`, so that another thread can abort that.
@@ -75,10 +76,10 @@ impl Communicator {
             let joined = self.settle(code);
             exit::register();
             self.has_tried_joining.store(true, Ordering::Release);
-            joined?;
+            joined.map_err(name_capture)?;
             // SAFETY: these steps use only the staging buffer, and end before this returns.
             PrivateStream::new()?.complete(|stream| unsafe {
-                self.scheduler.warm_up(&mut |step| self.queue(step, stream))
+                self.scheduler.warm_up(&mut |step| self.queue(step, stream)).map_err(name_capture)
             })
         })
     }
@@ -192,6 +193,17 @@ impl Communicator {
             log::debug!("a communicator was not freed: {error}");
         }
     }
+}
+
+/// Adds a likely cause to an error of NCCL's set-up, which with NVSwitch uses the legacy stream.
+fn name_capture(error: Error) -> Error {
+    if !Capture::forbids_legacy_stream() {
+        return error;
+    }
+    Error::environment(format!(
+        "{error}. A blocking stream is being captured, which can make NCCL's set-up fail; capture \
+         one made with cudaStreamNonBlocking, or run once before capturing"
+    ))
 }
 
 /// The count, `ncclDataType_t` and `ncclRedOp_t` of a reduction.

@@ -19,7 +19,7 @@ pub(crate) use library::Nccl;
 use monitor::Monitor;
 use schedule::{Reduction, Step, Transfer};
 use watchdog::Watched;
-use window::{LEAST_WINDOWED_BYTES, WINDOW_BYTES};
+use window::{LEAST_WINDOWED_BYTES, WINDOW_BYTES, Window};
 
 use super::cuda::Module;
 use super::gemm::{GemmRunner, Interconnect, Overlap, Workspace};
@@ -36,6 +36,7 @@ pub(super) struct NcclTransport {
     monitor: Arc<Monitor>,
     epilogue: Epilogue,
     overlap: Overlap,
+    window: Window,
     /// A communicator takes calls from one thread at a time.
     lock: Mutex<()>,
 }
@@ -58,12 +59,12 @@ impl NcclTransport {
             Interconnect::NcclOverNetwork
         };
         let index = mesh.index();
-        let overlap = Overlap::new(link, gpus, index);
+        let (overlap, window) = (Overlap::new(link, gpus, index), Window::new(mesh.is_local()));
         let watch = mesh.watch(monitor.clone(), health)?;
         let watched =
             KeepAlive::new(module.context(), watchdog::start(communicator, id, &monitor)?, watch)?;
         let epilogue = Epilogue::new(module, gpus[index].resident_warps);
-        Ok(Self { watched, monitor, epilogue, overlap, lock: Mutex::default() })
+        Ok(Self { watched, monitor, epilogue, overlap, window, lock: Mutex::default() })
     }
 
     pub fn nccl(&self) -> &Nccl {
@@ -84,7 +85,7 @@ impl NcclTransport {
     /// [`CudaContext::with_relaxed_capture`]: super::cuda::CudaContext::with_relaxed_capture
     unsafe fn queue(
         &self,
-        on: &Communicator,
+        on: &Arc<Communicator>,
         guard: &mut Guard,
         call: &Call,
         stream: Stream,
@@ -115,7 +116,8 @@ impl NcclTransport {
             let finish = |rows: &Call, stream| self.epilogue.queue(&on.module, rows, stream);
             let mut queue =
                 |rows: &Call| self.overlap.queue(rows, stream, multiply, &mut sum, finish);
-            let window = lock(&on.window).open(on, call.group.members()[on.scheduler.index])?;
+            let rank = call.group.members()[on.scheduler.index];
+            let window = self.window.open(on, &self.monitor.health, rank)?;
             let fitting = WINDOW_BYTES / call.run_bytes();
             let pays = fitting > 0 && call.piece_bytes() >= LEAST_WINDOWED_BYTES;
             let Some(window) = window.filter(|_| pays) else { return queue(&in_place) };

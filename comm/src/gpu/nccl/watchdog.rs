@@ -9,6 +9,7 @@ use super::communicator::Communicator;
 use super::exit;
 use super::library::Id;
 use super::monitor::Monitor;
+use crate::health::Health;
 use crate::rendezvous::Observer;
 use crate::{Error, Result};
 
@@ -54,6 +55,25 @@ pub(super) fn start(communicator: Communicator, id: Id, monitor: &Arc<Monitor>) 
     monitor.health.check().map(|()| watched)
 }
 
+/// Does `work` on a thread of its own, and leaves it there if the group fails first.
+pub(super) fn run_apart<T: Send + 'static>(
+    name: &str,
+    health: &Health,
+    work: impl FnOnce() -> Result<T> + Send + 'static,
+) -> Result<T> {
+    let (sender, outcome) = mpsc::channel();
+    spawn(name, move || drop(sender.send(work())))?;
+    loop {
+        match outcome.recv_timeout(POLL) {
+            Ok(outcome) => return outcome,
+            Err(RecvTimeoutError::Timeout) => health.check()?,
+            Err(RecvTimeoutError::Disconnected) => {
+                return Err(Error::environment(format!("the thread {name} panicked")));
+            }
+        }
+    }
+}
+
 fn watch(
     communicator: Arc<Communicator>,
     monitor: &Monitor,
@@ -86,4 +106,22 @@ fn spawn(name: &str, work: impl FnOnce() + Send + 'static) -> Result<JoinHandle<
     // NCCL's set-up keeps large tables on the stack, and expects the system's usual size.
     let thread = thread::Builder::new().name(name.into()).stack_size(8 << 20).spawn(work);
     thread.map_err(|error| Error::environment(format!("cannot start {name}: {error}")))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn work_that_is_stuck_holds_its_caller_only_until_the_group_fails() {
+        let (health, (_stuck, until)) = (Arc::new(Health::default()), mpsc::channel::<()>());
+        assert_eq!(run_apart("quick", &health, || Ok(7)), Ok(7));
+        let its_health = health.clone();
+        let outcome = run_apart("stuck", &health, move || {
+            its_health.fail(Error::group_failed("rank 1 has died"));
+            let _ = until.recv_timeout(Duration::from_secs(20));
+            Ok(())
+        });
+        assert_eq!(outcome.unwrap_err().to_string(), "rank 1 has died");
+    }
 }

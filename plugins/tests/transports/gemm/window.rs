@@ -44,7 +44,7 @@ fn check_copies(rank: &mut Rank, has_window: bool) {
 tests!(nothing_is_copied_between_gemm_and_sum: peer, shm, nccl);
 fn nothing_is_copied_between_gemm_and_sum(transport: Transport) {
     let job = Job::new(transport, 2).in_processes();
-    // NCCL has windows only between the GPUs of one machine.
+    // NCCL has no symmetric sum for processes that it takes for separate machines.
     let has_window = transport == Transport::Nccl && nccl_shares_gpus();
     let job = if has_window { Job::new(transport, 2) } else { job };
     job.run(|rank| check_copies(rank, has_window));
