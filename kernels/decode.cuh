@@ -16,7 +16,7 @@ template <class T, class GroupShape, bool kIsModulated>
 MDTRT_INLINE void run_decode(const NormParams& p) {
   constexpr uint32_t kLines = GroupShape::kLinesPerRank;
   using Tile = PlainTile<kLines>;
-  using Stats = StatsOf<T, kLines, kIsModulated>;
+  using Stats = StatsOf<T, Tile, kIsModulated>;
 
   ReduceScratch<typename Stats::Entry, true> scratch(p, gridDim.x * block_warps() * kLines);
   SingleStep<GroupShape> link(p.route);
@@ -30,6 +30,7 @@ MDTRT_INLINE void run_decode(const NormParams& p) {
     prefetch(tile.address(p.input, i));
     prefetch(tile.address(p.residual, i));
     prefetch(tile.template address_in<true>(p.weight, i));
+    if (kIsModulated) prefetch(tile.template address_in<true>(p.shift, i), p.shift.address);
   }
   wait_for_previous_kernel();
 
@@ -43,9 +44,9 @@ MDTRT_INLINE void run_decode(const NormParams& p) {
   steps.load_biases(tile, biases);
   steps.load_scale();
   scratch.set_up();
+  scratch.meet();
 
   const auto row_stats = [&](auto is_usual, auto meanwhile) {
-    scratch.meet();
     sum_members<T, GroupShape>(values, p.route);
     steps.add_biases(values, biases);
     if (!is_usual.value) steps.apply_gate(tile, values);

@@ -18,7 +18,7 @@ MDTRT_INLINE void run_norm(const NormParams& p) {
   using GroupShape = typename Algorithm::GroupShape;
   constexpr uint32_t kLines = Algorithm::kTileLines;
   using Tile = RowTile<kLines, kIsAligned>;
-  using Stats = StatsOf<T, kLines, kIsModulated>;
+  using Stats = StatsOf<T, Tile, kIsModulated>;
 
   const uint32_t tile_lines = GroupShape::kIsFixed ? kLines : p.tile_lines;
   const uint32_t pass_lines = gridDim.x * block_warps() * tile_lines;

@@ -32,9 +32,10 @@ class NormSteps {
   }
 
   MDTRT_INLINE void load_shifts(const Tile& tile, Slots& shifts) const {
+    if (!kIsModulated) return;
+    const NormParameter shift = tile.row_of(p_.shift);
 #pragma unroll
-    for (uint32_t i = 0; kIsModulated && i < kEarlyShifts; ++i)
-      shifts[i] = load_addend<true>(p_.shift, tile, i);
+    for (uint32_t i = 0; i < kEarlyShifts; ++i) shifts[i] = load_addend<true>(shift, tile, i);
   }
 
   MDTRT_INLINE void load_biases(const Tile& tile, Slots& biases) const {
@@ -103,18 +104,22 @@ class NormSteps {
   // results in `values`, if they are still to be quantised.
   MDTRT_INLINE bool finish_usually(const Tile& tile, Slots& values, const Slots& weights,
                                    Slots& shifts, RowStats own) const {
+    // A mask, since a test would become a branch in each line.
+    const int32_t unless_quantised = pinned(p_.quant == QuantKind::None ? ~0u : 0u);
+    const NormParameter shift = kIsModulated ? tile.row_of(p_.shift) : NormParameter{};
     each_slot(tile, [&](uint32_t i) {
       normalise(tile, values, i, T::widen(weights[i]),
                 kIsModulated ? T::widen(shifts[i]) : Values{}, own);
       const uint32_t later = i + kEarlyShifts;
-      if (kIsModulated && later < kLines) shifts[later] = load_addend<true>(p_.shift, tile, later);
-      if (p_.quant == QuantKind::None) store(tile, p_.output, i, values[i]);
+      if (kIsModulated && later < kLines) shifts[later] = load_addend<true>(shift, tile, later);
+      store_vector<Tile::kAligned>(tile.address(p_.output, i), tile.left(i) & unless_quantised,
+                                   values[i]);
     });
     return p_.quant == QuantKind::None;
   }
 
   MDTRT_INLINE void store_fp8(const Tile& tile, const Slots& values) const {
-    const Divisor scale(scale_);
+    const std::conditional_t<kElementBytes == 2, NarrowDivisor, Divisor> scale(scale_);
     each_slot(tile, [&](uint32_t i) {
       store(tile, p_.output, i, pinned(to_fp8(T::widen(values[i]), scale)));
     });
@@ -180,12 +185,12 @@ class NormSteps {
                               const Values& shift, RowStats own) const {
     const float scale = tile.of_slot(slot, own.inverse_deviation);
     const float mean = kIsModulated ? tile.of_slot(slot, own.mean) : 0;
+    const float offset = p_.weight_offset * scale;
     Values y = T::widen(values[slot]);
 #pragma unroll
     for (int j = 0; j < T::kCount; ++j) {
-      const float gain = p_.weight_offset + weight.at[j];
-      y.at[j] =
-          kIsModulated ? fmaf((y.at[j] - mean) * scale, gain, shift.at[j]) : y.at[j] * scale * gain;
+      const float gain = fmaf(weight.at[j], scale, offset);
+      y.at[j] = kIsModulated ? fmaf(y.at[j] - mean, gain, shift.at[j]) : y.at[j] * gain;
     }
     values[slot] = T::round(y);
   }
@@ -205,7 +210,7 @@ class NormSteps {
   float scale_ = 1;
 };
 
-template <class T, uint32_t kLines, bool kIsModulated>
-using StatsOf = std::conditional_t<kIsModulated, MeanAndVariance<T, kLines>, MeanSquare<T, kLines>>;
+template <class T, class Tile, bool kIsModulated>
+using StatsOf = std::conditional_t<kIsModulated, MeanAndVariance<T, Tile>, MeanSquare<T, Tile>>;
 
 }  // namespace mdtrt

@@ -26,6 +26,22 @@ class Divisor {
   float inverse_;
 };
 
+// The same in two instructions, for 16-bit values on their way to FP8. With the reciprocal in two
+// parts the quotient is off by 2^-45 at most, and so few bits never come that near to changing a
+// tie.
+class NarrowDivisor {
+ public:
+  // Both parts have one sign and neither is 0, so that an infinite value gives no NaN.
+  MDTRT_INLINE explicit NarrowDivisor(float divisor) : high_(__frcp_rz(divisor)) {
+    low_ = copysignf(fmaxf(fmaf(-high_, divisor, 1) * fabsf(high_), 0x1p-149f), divisor);
+  }
+
+  MDTRT_INLINE float divide(float value) const { return fmaf(value, high_, value * low_); }
+
+ private:
+  float high_, low_;
+};
+
 // Rounds to nearest even and saturates, for a format with no infinity. `value` is not a NaN.
 template <int kExponentBits, int kMantissaBits, int kLargest>
 MDTRT_INLINE uint32_t to_small_float(float value) {
@@ -60,8 +76,8 @@ MDTRT_INLINE float from_e4m3(uint32_t code) {
   return __uint_as_float((code & 0x80) << 24 | (code & 0x7f) << 20) * 0x1p120f;
 }
 
-template <int kCount>
-MDTRT_INLINE auto to_fp8(const Floats<kCount>& y, const Divisor& scale) {
+template <int kCount, class Scale>
+MDTRT_INLINE auto to_fp8(const Floats<kCount>& y, const Scale& scale) {
   uint16_t pairs[kCount / 2];
 #pragma unroll
   for (int i = 0; i < kCount; i += 2) {

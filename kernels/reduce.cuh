@@ -48,6 +48,10 @@ MDTRT_INLINE void sum_members(Slots& values, const Route& route) {
   with_lines_per_rank(GroupShape::lines_per_rank(route), [&](auto lines_per_rank) {
 #pragma unroll
     for (uint32_t i = 0; i < lines_per_rank.value; ++i) {
+      if (GroupShape::kIsFixed && GroupShape::members(route) == 2) {
+        values[i] = T::add(values[i], values[(lines_per_rank.value + i) % SLOTS]);
+        continue;
+      }
       auto sum = T::widen(values[i]);
 #pragma unroll
       for (uint32_t member = 1; member < SLOTS / lines_per_rank.value; ++member) {

@@ -34,13 +34,6 @@ class TileInPass {
  protected:
   MDTRT_INLINE uint32_t own_slot() const { return lane_ / kLanesEach; }
 
-  // The length of a row's line, counted from the start of the pass.
-  MDTRT_INLINE uint32_t line_bytes(uint32_t line) const {
-    const uint32_t last = (uint32_t(p_->row_bytes) - 1) % LINE_BYTES + 1;
-    line += first_line_;
-    return (line + 1 < p_->row_lines) * LINE_BYTES + (line + 1 == p_->row_lines) * last;
-  }
-
   const NormParams* p_;
   uint32_t lane_ = pinned(lane_id());
   uint32_t tile_lines_, tile_start_, own_entry_, first_line_ = 0;
@@ -92,6 +85,11 @@ class PlainTile : public TileInPass<kLines, true> {
 
   MDTRT_INLINE bool is_mixed() const { return this->p_->has_batch; }
 
+  // The one row of a parameter that serves a tile which is not mixed.
+  MDTRT_INLINE NormParameter row_of(const NormParameter& parameter) const {
+    return {parameter.address};
+  }
+
   // Reads from such an address. A lane with no bytes reads the start of the row, which saves a
   // predicate.
   MDTRT_INLINE Vector read(uint64_t address, uint32_t, bool again) const {
@@ -105,7 +103,8 @@ class PlainTile : public TileInPass<kLines, true> {
   // Where the own slot's row starts among the lines of the pass, and how many it has there.
   MDTRT_INLINE uint32_t own_first_entry() const { return 0; }
   MDTRT_INLINE uint32_t lines_of_row() const { return this->p_->row_lines; }
-  MDTRT_INLINE uint32_t own_line_bytes() const { return this->line_bytes(this->own_entry_); }
+  // It may say no of any row's last line.
+  MDTRT_INLINE bool is_own_line_full() const { return this->own_entry_ + 1 < lines_of_row(); }
 
  private:
   // Where the lane's vectors lie in the row and in the tensor, and the bytes from the first to the
@@ -135,7 +134,7 @@ class RowTile : public TileInPass<kLines, kIsAligned> {
     const bool exists = this->has_own_slot() && own_row_ < rows;
     if (!exists) own_row_ = 0;
     const uint32_t line = this->own_entry_ - own_row_ * p.row_lines, column = line * LINE_BYTES;
-    own_line_bytes_ = exists ? this->line_bytes(line) : 0;
+    own_line_bytes_ = exists ? line_bytes(line) : 0;
     const uint32_t own_place =
         (own_row_ * uint32_t(p.row_bytes) + column) / kUnit << 16 | column / kUnit;
     const uint32_t at = this->lane_ * VECTOR_BYTES;
@@ -198,6 +197,11 @@ class RowTile : public TileInPass<kLines, kIsAligned> {
   // Whether its rows belong to several entries of the batch.
   MDTRT_INLINE bool is_mixed() const { return is_mixed_; }
 
+  // ptxas would work this out again for each slot.
+  MDTRT_INLINE NormParameter row_of(const NormParameter& parameter) const {
+    return {pinned(parameter.address + (parameter.is_per_batch ? batch_at_ : 0))};
+  }
+
   // A lane with no bytes reads the start of the pass. A predicate for each slot would be one more
   // than there are, and ptxas would then wait for some loads before it starts the others.
   MDTRT_INLINE Vector read(uint64_t address, uint32_t slot, bool again) const {
@@ -222,7 +226,7 @@ class RowTile : public TileInPass<kLines, kIsAligned> {
     return min(this->p_->row_lines - this->first_line_,
                gridDim.x * block_warps() * this->tile_lines_);
   }
-  MDTRT_INLINE uint32_t own_line_bytes() const { return own_line_bytes_; }
+  MDTRT_INLINE bool is_own_line_full() const { return own_line_bytes_ == LINE_BYTES; }
 
  private:
   // A *place* has 16 bits for where a lane's vector lies in the pass, above 16 for where in its
@@ -231,6 +235,14 @@ class RowTile : public TileInPass<kLines, kIsAligned> {
   static_assert(PASS_LINES * LINE_BYTES <= 1 << 16);
 
   MDTRT_INLINE uint64_t pass_at() const { return uint64_t{this->first_line_} * LINE_BYTES; }
+
+  // The length of a row's line, counted from the start of the pass.
+  MDTRT_INLINE uint32_t line_bytes(uint32_t line) const {
+    const NormParams& p = *this->p_;
+    const uint32_t last = (uint32_t(p.row_bytes) - 1) % LINE_BYTES + 1;
+    line += this->first_line_;
+    return (line + 1 < p.row_lines) * LINE_BYTES + (line + 1 == p.row_lines) * last;
+  }
 
   uint32_t places_[kLines], lane_slots_, rows_;
   uint32_t own_row_, own_line_bytes_;

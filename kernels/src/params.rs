@@ -309,6 +309,9 @@ pub struct NormParams {
     pub quick_polls: u32,
     /// Whether the row's mean is taken away. Only a modulated kernel reads this, the shift and the gate.
     pub is_centred: u32,
+    /// The elements in a row's last line, and one over that.
+    pub last_line_elements: f32,
+    pub inverse_last_line: f32,
     pub scale: u64,
     pub shift: NormParameter,
     pub gate: NormParameter,

@@ -210,6 +210,8 @@ fn norm_params(layout: &CallLayout, norm: &Norm, plan: &Plan, route: Route) -> R
         && !layout.desc.has(Operand::Gate)
         && norm.quant != QuantKind::Nvfp4
         && plan.grid.blocks == plan.grid.cluster_blocks;
+    let line_elements = LINE_BYTES as usize / layout.desc.dtype.bytes(1);
+    let last_line_elements = ((layout.inner - 1) % line_elements + 1) as f32;
     Ok(NormParams {
         route,
         rows: layout.outer as u64,
@@ -229,6 +231,8 @@ fn norm_params(layout: &CallLayout, norm: &Norm, plan: &Plan, route: Route) -> R
             .find_map(|it| layout.batch_rows(it))
             .unwrap_or(layout.outer) as u64,
         is_centred: (norm.kind == NormKind::Layer).into(),
+        last_line_elements,
+        inverse_last_line: last_line_elements.recip(),
         quant: norm.quant,
         inverse_hidden: (1.0 / layout.inner as f64) as f32,
         epsilon: norm.epsilon.get(),
