@@ -27,13 +27,14 @@ class Divisor {
 };
 
 // The same in two instructions, for 16-bit values on their way to FP8. With the reciprocal in two
-// parts the quotient is off by 2^-45 at most, and so few bits never come that near to changing a
-// tie.
+// parts the quotient is off by 2^-44 at most. With so few bits, only a power of two over a divisor
+// just below one comes that near to changing a tie, and rounding the low part up serves there.
 class NarrowDivisor {
  public:
   // Both parts have one sign and neither is 0, so that an infinite value gives no NaN.
   MDTRT_INLINE explicit NarrowDivisor(float divisor) : high_(__frcp_rz(divisor)) {
-    low_ = copysignf(fmaxf(fmaf(-high_, divisor, 1) * fabsf(high_), 0x1p-149f), divisor);
+    const float rest = fmaf(-high_, divisor, 1) * fabsf(high_) * 0x1.000002p0f;
+    low_ = copysignf(fmaxf(rest, 0x1p-149f), divisor);
   }
 
   MDTRT_INLINE float divide(float value) const { return fmaf(value, high_, value * low_); }

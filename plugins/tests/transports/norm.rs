@@ -3,12 +3,14 @@
 use std::collections::HashMap;
 use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
 
+use std::iter::repeat;
+
 use mdtrt_comm::DataType::{self, Bf16, Fp4, Fp8, Fp16, Fp32};
 
 use crate::case::{Case, Norm, desc};
 use crate::collectives::{ALGORITHMS, each_split, sample};
 use crate::job::{Job, Transport, tests};
-use crate::numbers::{FLOATS, compare_bits, encode, mix, pick};
+use crate::numbers::{FLOATS, compare_bits, decode, encode, mix, pack, pick};
 use crate::rank::{Outputs, Rank};
 use crate::reference::verify_quantised;
 
@@ -260,5 +262,47 @@ fn quantising_gives_the_codes_worked_out_by_hand(transport: Transport) {
         assert_eq!(nvfp4[2], [0x48, 0, 0x7f, 0x48, 0, 0x7f]);
         assert_eq!(nvfp4[0][..24], [&[0x17, 0x6c][..], &[0; 22]].concat());
         assert_eq!(nvfp4[0][24..], [&[0x9f, 0xe4][..], &[0x88; 6], &[0; 16]].concat());
+    });
+}
+
+tests!(every_16_bit_value_gets_the_fp8_code_of_its_quotient: host, peer);
+fn every_16_bit_value_gets_the_fp8_code_of_its_quotient(transport: Transport) {
+    const VALUES: usize = 1 << 16;
+    // Short scales make ties, and their neighbours come nearest to one.
+    let short = [1.0_f32, 1.125, 1.5, 1.75, 3.0 / 1024.0, 448.0, -0.625];
+    let scales = short.into_iter().flat_map(|it| [it.next_down(), it, it.next_up()]);
+    let scales = Vec::from_iter(scales.chain([0.003, 0.7, 1e-20, 1e20]));
+    Job::new(transport, 1).run(|rank| {
+        for (dtype, &scale) in [Fp16, Bf16].into_iter().flat_map(|it| repeat(it).zip(&scales)) {
+            let quant = Some((Fp8, scale));
+            let norm = Norm { is_layer_norm: true, has_shift: true, quant, ..Norm::default() };
+            let case = Case { norm, ..Case::with_norm(dtype, &[1, VALUES], &[0]) };
+            // With no weight, y is the shift, except that NaNs and -0 need not keep their bits.
+            let values = decode(dtype, &pack(dtype, 0..VALUES as u64));
+            let y = encode(dtype, values.iter().map(|it| if it.is_nan() { 0.0 } else { it + 0.0 }));
+            let mut contents = case.inputs(0);
+            contents[2].1.fill(0);
+            contents[3].1.clone_from(&y);
+            rank.arena.clear();
+            let mut plugin = rank.plugin(&case);
+            let staged = rank.stage_inputs(case.clone(), &contents, &plugin);
+            rank.arena.upload();
+            staged.enqueue(&mut plugin, rank.stream()).and(rank.finish()).unwrap();
+            let outputs = rank.outputs(&staged).unwrap();
+            rank.report(&case, verify_quantised(&case, &y, &outputs));
+        }
+    });
+}
+
+tests!(layer_norm_is_accurate_at_every_ratio_of_mean_to_spread: host, peer);
+fn layer_norm_is_accurate_at_every_ratio_of_mean_to_spread(transport: Transport) {
+    Job::new(transport, 2).run(|rank| {
+        rank.meet(&[0, 1]);
+        for (dtype, hidden) in [Fp16, Bf16].into_iter().flat_map(|it| repeat(it).zip([72, 2880])) {
+            for mean in [2.0, 7.0, 32.0, 100.0, 256.0, 30_000.0] {
+                let norm = Norm { is_layer_norm: true, mean, ..Norm::default() };
+                rank.check(&Case { norm, ..Case::with_norm(dtype, &[8, hidden], &[0, 1]) });
+            }
+        }
     });
 }

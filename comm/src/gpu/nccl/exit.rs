@@ -1,4 +1,4 @@
-//! Keeps our threads from freeing a communicator while `exit` dismantles NCCL and CUDA under them.
+//! Keeps our threads out of NCCL while `exit` dismantles it and CUDA under them.
 
 use std::sync::Once;
 use std::sync::atomic::Ordering::SeqCst;
@@ -10,7 +10,7 @@ const LEAST_WAIT: Duration = Duration::from_millis(50);
 const MOST_WAIT: Duration = Duration::from_millis(1500);
 
 static HAS_BEGUN: AtomicBool = AtomicBool::new(false);
-static FREEING: AtomicUsize = AtomicUsize::new(0);
+static WORKING: AtomicUsize = AtomicUsize::new(0);
 
 /// Call this after NCCL has registered its own exit handlers, since the last one runs first.
 pub(super) fn register() {
@@ -18,7 +18,7 @@ pub(super) fn register() {
         HAS_BEGUN.store(true, SeqCst);
         let start = Instant::now();
         std::thread::sleep(LEAST_WAIT);
-        while FREEING.load(SeqCst) > 0 && start.elapsed() < MOST_WAIT {
+        while WORKING.load(SeqCst) > 0 && start.elapsed() < MOST_WAIT {
             std::thread::sleep(Duration::from_millis(5));
         }
     }
@@ -31,13 +31,13 @@ pub(super) fn has_begun() -> bool {
     HAS_BEGUN.load(SeqCst)
 }
 
-/// Runs `free`, unless the process is exiting. Then what it holds is left to the system.
-pub(super) fn unless_begun(free: impl FnOnce()) {
-    FREEING.fetch_add(1, SeqCst);
+/// Runs `work`, unless the process is exiting. Then what it holds is left to the system.
+pub(super) fn unless_begun(work: impl FnOnce()) {
+    WORKING.fetch_add(1, SeqCst);
     if has_begun() {
-        std::mem::forget(free);
+        std::mem::forget(work);
     } else {
-        free();
+        work();
     }
-    FREEING.fetch_sub(1, SeqCst);
+    WORKING.fetch_sub(1, SeqCst);
 }

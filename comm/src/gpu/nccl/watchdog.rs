@@ -62,7 +62,7 @@ pub(super) fn run_apart<T: Send + 'static>(
     work: impl FnOnce() -> Result<T> + Send + 'static,
 ) -> Result<T> {
     let (sender, outcome) = mpsc::channel();
-    spawn(name, move || drop(sender.send(work())))?;
+    spawn(name, move || exit::unless_begun(move || drop(sender.send(work()))))?;
     loop {
         match outcome.recv_timeout(POLL) {
             Ok(outcome) => return outcome,
