@@ -41,6 +41,7 @@ pub fn as_copy(work: impl FnOnce(&str)) -> bool {
 
 /// Ends a copy, with all that it holds still alive.
 pub fn pass() -> ! {
+    assert!(role().is_some(), "only a copy may exit, or the other tests would never run");
     println!("passed");
     std::process::exit(0)
 }

@@ -16,16 +16,16 @@ use crate::job::{Job, Transport, tests};
 use crate::meeting::all_rendezvous;
 use crate::process::{as_copy, pass, role};
 
-/// Whether this process has an NCCL communicator, open or closed, that is not freed yet.
-fn is_keeping() -> bool {
+/// This process's NCCL communicators, open or closed, that are not freed yet.
+fn communicators() -> usize {
     let name = |task: fs::DirEntry| fs::read_to_string(task.path().join("comm")).ok();
-    let mut names = fs::read_dir("/proc/self/task").unwrap().flatten().filter_map(name);
-    names.any(|name| name == "mdtrt-nccl\n")
+    let names = fs::read_dir("/proc/self/task").unwrap().flatten().filter_map(name);
+    names.filter(|name| name == "mdtrt-nccl\n").count()
 }
 
 fn wait_until_nccl_has_freed() {
     let start = Instant::now();
-    while is_keeping() {
+    while communicators() > 0 {
         assert!(start.elapsed() < 2 * LIMIT, "a communicator is never freed");
         thread::sleep(Duration::from_millis(10));
     }
@@ -102,12 +102,28 @@ fn two_hundred_cycles_leak_nothing(transport: Transport) {
 tests!(two_hundred_communicators_leak_nothing: nccl);
 fn two_hundred_communicators_leak_nothing(transport: Transport) {
     let gemm = Gemm::new(false, (Bf16, Bf16), [8, 32, 48], &[0, 1]);
-    Job::new(transport, 2).run(|rank| {
+    // Threads would wait half a second for each to be freed.
+    Job::new(transport, 2).in_processes().run(|rank| {
         assert_no_leak(transport, 200, |_| {
             rank.meet(&gemm.case.group);
             gemm.check(rank, false);
             rank.renew();
         });
+    });
+}
+
+tests!(threads_meet_only_once_closed_communicators_are_freed: nccl);
+fn threads_meet_only_once_closed_communicators_are_freed(transport: Transport) {
+    let job = Job::new(transport, 2);
+    job.run(|rank| {
+        let counts = [(); 3].map(|()| {
+            rank.renew();
+            rank.meet(&[0, 1]);
+            rank.check(&Case::sum(100, &[0, 1]));
+            communicators()
+        });
+        // Processes need not wait.
+        assert!(job.has_processes || counts[2] <= counts[0], "{counts:?}");
     });
 }
 
@@ -174,7 +190,7 @@ tests!(a_process_exits_cleanly_while_and_after_nccl_frees: nccl);
 fn a_process_exits_cleanly_while_and_after_nccl_frees(transport: Transport) {
     /// When the library starts to free a communicator that is closed.
     const LINGER: Duration = Duration::from_secs(3);
-    Job::new(transport, 4).run(|rank| {
+    Job::new(transport, 4).in_processes().run(|rank| {
         let group = rank.everyone();
         rank.meet(&group);
         Gemm::new(false, (Bf16, Bf16), [8, 32, 48], &group).check(rank, true);
@@ -182,7 +198,7 @@ fn a_process_exits_cleanly_while_and_after_nccl_frees(transport: Transport) {
         thread::sleep(Duration::from_millis(200));
         rank.renew();
         thread::sleep(LINGER * 5 / 6);
-        assert!(is_keeping(), "a process that exits at once would have waited for NCCL");
+        assert!(communicators() > 0, "a process that exits at once would have waited for NCCL");
         thread::sleep(LINGER / 6 + Duration::from_millis(30) * rank.rank.pow(2));
         if rank.rank == 3 {
             wait_until_nccl_has_freed();

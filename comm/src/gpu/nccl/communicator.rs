@@ -77,10 +77,12 @@ impl Communicator {
             exit::register();
             self.has_tried_joining.store(true, Ordering::Release);
             joined.map_err(name_capture)?;
+            // Each step ends before the next connects. That allocates, which beside a waiting kernel
+            // could hold up a member in the same context.
+            let stream = PrivateStream::new()?;
             // SAFETY: these steps use only the staging buffer, and end before this returns.
-            PrivateStream::new()?.complete(|stream| unsafe {
-                self.scheduler.warm_up(&mut |step| self.queue(step, stream)).map_err(name_capture)
-            })
+            let mut run = |step| stream.complete(|it| unsafe { self.queue(step, it) });
+            self.scheduler.warm_up(&mut run).map_err(name_capture)
         })
     }
 

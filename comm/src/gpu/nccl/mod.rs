@@ -25,7 +25,7 @@ use super::cuda::Module;
 use super::gemm::{GemmRunner, Interconnect, Overlap, Workspace};
 use super::keep_alive::KeepAlive;
 use super::local::Epilogue;
-use super::{Gpu, agree};
+use super::{Gpu, agree, shares_contexts};
 use crate::health::Health;
 use crate::rendezvous::Mesh;
 use crate::transport::{StaleGraphs, Transport};
@@ -50,6 +50,11 @@ impl NcclTransport {
         health: Arc<Health>,
         settings: &Settings,
     ) -> Result<Self> {
+        // Freeing waits for the context's kernels, and meanwhile holds up the launches that they
+        // wait for. So it must not come upon such ranks later.
+        if shares_contexts(gpus) {
+            watchdog::free_closed();
+        }
         let (communicator, id) = prepare(&mut mesh, module, settings)?;
         let (members, page) = (mesh.members().to_vec(), communicator.page.words());
         let monitor = Arc::new(Monitor::new(members, mesh.rank(), page, health.clone(), settings));

@@ -1,9 +1,9 @@
 //! The threads that make the NCCL calls which may never return, so that the caller's makes none.
 
-use std::sync::Arc;
 use std::sync::mpsc::{self, Receiver, RecvTimeoutError, Sender};
+use std::sync::{Arc, Mutex};
 use std::thread::{self, JoinHandle};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use super::communicator::Communicator;
 use super::exit;
@@ -11,7 +11,7 @@ use super::library::Id;
 use super::monitor::Monitor;
 use crate::health::Health;
 use crate::rendezvous::Observer;
-use crate::{Error, Result};
+use crate::{Error, Result, lock};
 
 const POLL: Duration = Duration::from_millis(50);
 /// Between a failure and the abort. Peers hear of it before they get the aborted kernels' data, and
@@ -20,33 +20,57 @@ const ABORT_DELAY: Duration = Duration::from_millis(500);
 /// Between the last use and freeing. Most processes exit in that time, and then need not wait for
 /// NCCL, which crashes if `exit` dismantles CUDA while it frees.
 const FREE_DELAY: Duration = Duration::from_secs(3);
+/// Freeing takes about half a second, unless it waits for a member that has not closed.
+const FREE_TIMEOUT: Duration = Duration::from_secs(5);
+
+/// The watchdogs of closed channels. Dropping the sender ends one's [`FREE_DELAY`].
+static CLOSED: Mutex<Vec<(JoinHandle<()>, Sender<()>)>> = Mutex::new(Vec::new());
 
 /// A communicator that is aborted if its group fails, and freed in the background after `drop`.
 pub(super) struct Watched {
     // Dropped first, so that the watchdog's is the last handle: freeing GPU memory waits for the GPU.
     pub communicator: Arc<Communicator>,
     _open: Sender<()>,
+    watchdog: Option<(JoinHandle<()>, Sender<()>)>,
+}
+
+impl Drop for Watched {
+    fn drop(&mut self) {
+        let mut closed = lock(&CLOSED);
+        closed.retain(|(thread, _)| !thread.is_finished());
+        closed.extend(self.watchdog.take());
+    }
+}
+
+/// Has the communicators of closed channels freed now, and waits a while for that.
+pub(super) fn free_closed() {
+    let closed = std::mem::take(&mut *lock(&CLOSED));
+    let threads = Vec::from_iter(closed.into_iter().map(|(thread, _)| thread));
+    let start = Instant::now();
+    while !threads.iter().all(JoinHandle::is_finished) && start.elapsed() < FREE_TIMEOUT {
+        thread::sleep(Duration::from_millis(5));
+    }
 }
 
 /// Joins the other members, unless `monitor` gives up first.
 pub(super) fn start(communicator: Communicator, id: Id, monitor: &Arc<Monitor>) -> Result<Watched> {
     let communicator = Arc::new(communicator);
-    let (open, closed) = mpsc::channel();
+    let ((open, closed), (delay, delay_ended)) = (mpsc::channel(), mpsc::channel());
     let (joining, joined) = mpsc::channel::<()>();
     let (watched, observer) = (communicator.clone(), monitor.clone());
-    spawn("mdtrt-nccl", move || {
+    let thread = spawn("mdtrt-nccl", move || {
         let (joiner, reporter) = (watched.clone(), observer.clone());
         let joiner = spawn("mdtrt-nccl-join", move || {
             let _ = reporter.end(joiner.join(id));
             drop(joining);
         });
         match joiner {
-            Ok(joiner) => watch(watched, &observer, joiner, &closed),
+            Ok(joiner) => watch(watched, &observer, joiner, [closed, delay_ended]),
             Err(error) => drop(observer.end(Err(error))),
         }
     })?;
 
-    let watched = Watched { communicator, _open: open };
+    let watched = Watched { communicator, _open: open, watchdog: Some((thread, delay)) };
     while monitor.is_in_set_up() && monitor.health.check().is_ok() {
         let _ = joined.recv_timeout(POLL);
         // A lone member has no watcher to do this.
@@ -78,7 +102,7 @@ fn watch(
     communicator: Arc<Communicator>,
     monitor: &Monitor,
     joiner: JoinHandle<()>,
-    closed: &Receiver<()>,
+    [closed, delay_ended]: [Receiver<()>; 2],
 ) {
     let has_failed = || monitor.health.check().is_err();
     while closed.recv_timeout(POLL) == Err(RecvTimeoutError::Timeout) && !has_failed() {
@@ -96,8 +120,7 @@ fn watch(
         // SAFETY: a failed channel begins no more calls, and `free` follows.
         unsafe { communicator.abort() };
     }
-    let _ = (joiner.join(), closed.recv());
-    thread::sleep(FREE_DELAY);
+    let _ = (joiner.join(), closed.recv(), delay_ended.recv_timeout(FREE_DELAY));
     // SAFETY: the transport, its queued calls and its graphs are all gone.
     exit::unless_begun(move || unsafe { communicator.free(aborts) });
 }
