@@ -2,7 +2,6 @@
 
 use std::collections::HashMap;
 use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
-
 use std::iter::repeat;
 
 use mdtrt_comm::DataType::{self, Bf16, Fp4, Fp8, Fp16, Fp32};

@@ -44,10 +44,9 @@ fn check_copies(rank: &mut Rank, has_window: bool) {
 
 tests!(nothing_is_copied_between_gemm_and_sum: peer, shm, nccl);
 fn nothing_is_copied_between_gemm_and_sum(transport: Transport) {
-    let job = Job::new(transport, 2).in_processes();
     // NCCL has no symmetric sum for processes that it takes for separate machines.
     let has_window = transport == Transport::Nccl && nccl_shares_gpus();
-    let job = if has_window { Job::new(transport, 2) } else { job };
+    let job = Job { has_processes: !has_window, ..Job::new(transport, 2) };
     if has_window {
         // NCCL's threads would spoil the capture if they freed an earlier test's communicator.
         wait_until_nccl_has_freed();
