@@ -93,10 +93,11 @@ __device__ __noinline__ void report(const Route& route, Fault fault) {
   if (fault == kFaultElsewhere) return wait_until_host_knows(route);
 
 #pragma unroll 1
-  for (uint32_t member = 0; member < route.members; ++member) {
+  for (uint32_t position = 0; position < route.members; ++position) {
+    const uint64_t mailboxes = route.line_out[position * route.lines_per_rank];
 #pragma unroll 1
     for (uint32_t i = 0; i < kVectors; ++i) {
-      system_store(fault_record(route.mailboxes_out[member], route.index) + i * VECTOR_BYTES,
+      system_store(fault_record(mailboxes, route.index) + i * VECTOR_BYTES,
                    Vector{route.header[2 * i], 1, route.header[2 * i + 1], 1});
     }
   }

@@ -55,7 +55,7 @@ struct FixedGroupShape {
     return nth < kLinesPerRank ? mailbox_slot / kMailboxSlotsEach * kLinesPerRank + nth : SLOTS;
   }
   static MDTRT_INLINE uint64_t line_out(const Route& route, uint32_t slot) {
-    return route.mailboxes_out[slot / kLinesPerRank] + slot % kLinesPerRank * LINE_BYTES;
+    return route.line_out[slot - slot % kLinesPerRank] + slot % kLinesPerRank * LINE_BYTES;
   }
 };
 

@@ -43,9 +43,13 @@ class Link {
         stays_in_cache_(stays_in_cache),
         warp_(warp_in_grid()),
         slot_(lane_id() < SLOTS ? GroupShape::slot(route, lane_id()) : SLOTS) {
-    const uint32_t shift = GroupShape::member_shift(route), mailbox_slot = lane_id() % SLOTS;
-    line_header_out_ = route.mailboxes_out[mailbox_slot >> shift] +
-                       (first_own_slot() + (mailbox_slot & low_bits(shift))) * LINE_HEADER_BYTES;
+    const uint32_t mailbox_slot = lane_id() % SLOTS,
+                   nth = mailbox_slot & low_bits(GroupShape::member_shift(route));
+    // The same either way, where a line header travels. Each has the fewer instructions.
+    const uint32_t members_first_slot =
+        GroupShape::kIsFixed ? GroupShape::slot(route, mailbox_slot - nth) : (slot_ - nth) % SLOTS;
+    line_header_out_ =
+        route.line_out[members_first_slot] + (first_own_slot() + nth) * LINE_HEADER_BYTES;
   }
 
   MDTRT_INLINE const Route& route() const { return route_; }

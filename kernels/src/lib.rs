@@ -10,6 +10,9 @@ use std::sync::LazyLock;
 pub use params::*;
 pub use variants::*;
 
+// With 616 bytes, a launch takes the driver 0.1 to 0.3 µs longer than with 560 or fewer.
+const _: () = assert!(size_of::<NormParams>() <= 560 && size_of::<PiecesParams>() <= 560);
+
 #[repr(align(16))]
 struct Aligned<Bytes: ?Sized>(Bytes);
 

@@ -149,9 +149,6 @@ pub struct Status {
 pub struct Route {
     /// What the call is. Only the host reads it.
     pub header: [u32; HEADER_WORDS as usize],
-    /// For each slot, where member 0's warp 0 would write its line in the first half of the mailbox of
-    /// the slot's member.
-    pub line_out: [u64; SLOTS as usize],
     /// For each slot, where its member's warp 0 writes a common line in the first half of its own
     /// mailbox. Only if `writes_once`.
     pub common_in: [u64; SLOTS as usize],
@@ -179,8 +176,9 @@ pub struct Route {
     pub poison: u32,
     /// This member's position in the group.
     pub position: u32,
-    /// Each member's mailboxes, by index.
-    pub mailboxes_out: [u64; SLOTS as usize],
+    /// For each slot, where member 0's warp 0 would write its line in the first half of the mailbox of
+    /// the slot's member. For a member's first slot, that is where its mailboxes start.
+    pub line_out: [u64; SLOTS as usize],
     /// This member's mailboxes, one for each warp.
     pub mailboxes: u64,
     /// Each warp's [`PHASE_WORDS`].

@@ -31,7 +31,6 @@ fn in_guard(offset: i64) -> Option<Memory> {
 fn in_route(offset: i64) -> Option<Memory> {
     let fields = [
         (offset_of!(Route, line_out), SLOTS, Memory::Theirs),
-        (offset_of!(Route, mailboxes_out), SLOTS, Memory::Theirs),
         (offset_of!(Route, common_in), SLOTS, Memory::Common),
         (offset_of!(Route, mailboxes), 1, Memory::Shared),
         (offset_of!(Route, status), 1, Memory::Shared),

@@ -139,7 +139,6 @@ impl PeerBuffers {
         let (mut slot, mut taken) = (0, 0u32);
         for (position, member) in group.member_indices().enumerate() {
             let mailboxes = shared[member] + u64::from(MAILBOXES_AT);
-            route.mailboxes_out[member] = mailboxes;
             route.first_slots |= 1 << slot;
             if member == self.index {
                 route.position = position as u32;
