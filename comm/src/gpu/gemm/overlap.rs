@@ -139,8 +139,9 @@ impl Overlap {
             multiply(call, 0, stream)?;
             return chunks.try_for_each(sum).and_then(|()| finish(0..call.outer, stream));
         };
-        // An even number suits clusters.
-        let room = (self.multiprocessors - self.budget.reserved) & !1;
+        // Sharers divide it, or one's GEMM would take what another's leaves to the sums. An even number
+        // suits clusters.
+        let room = ((self.multiprocessors - self.budget.reserved) / self.sharers) & !1;
         side.fork(stream)?;
         let queued = chunks.try_for_each(|rows| {
             let room = if rows.start == 0 { 0 } else { room };

@@ -1,10 +1,7 @@
 //! The kernels of one call.
 
-use mdtrt_kernels::BLOCK_WARPS;
-
 use super::PeerBuffers;
 use crate::call::header::Packed;
-use crate::gpu::cuda::Grid;
 use crate::gpu::launch::Launch;
 use crate::gpu::local::add_bias;
 use crate::gpu::plan::{Plan, Planner};
@@ -35,19 +32,9 @@ impl Launches {
         is_first: bool,
     ) -> Result<Self> {
         let planner = Planner { warps: warps.min(buffers.planner.warps), ..buffers.planner };
-        let mut plan = planner.plan(rows);
-        // A block keeps the GEMM from its whole multiprocessor, so they had better be few. Only a norm's
-        // warps know of their blocks.
-        let Grid { blocks, block_warps, .. } = &mut plan.grid;
-        if rows.desc.fusion.norm.is_none()
-            && blocks.is_multiple_of(2)
-            && 2 * *block_warps <= BLOCK_WARPS
-        {
-            (*blocks, *block_warps) = (*blocks / 2, 2 * *block_warps);
-        }
         // Without the barrier, the next sum would start early, and its blocks would wait where the GEMM
         // was to run.
-        let mut this = Self::planned(buffers, rows, &plan, 0)?;
+        let mut this = Self::planned(buffers, rows, &planner.plan(rows), 0)?;
         this.header = Packed::new(whole);
         for launch in this.arrival_barrier.iter_mut().chain([&mut this.main]) {
             launch.route_mut().is_counted |= u16::from(!is_first);
