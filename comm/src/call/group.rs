@@ -5,10 +5,20 @@ use std::sync::Arc;
 use crate::{Error, Result};
 
 /// The ranks that take part in a call, in the order of gathered pieces and of the sum.
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug)]
 pub struct Group(Arc<Inner>);
 
-#[derive(Debug, PartialEq, Eq)]
+impl Eq for Group {}
+
+impl PartialEq for Group {
+    /// All the rest follows from the ranks.
+    #[inline]
+    fn eq(&self, other: &Self) -> bool {
+        self.ranks().iter().eq(other.ranks())
+    }
+}
+
+#[derive(Debug)]
 struct Inner {
     ranks: Vec<u32>,
     members: Vec<u32>,

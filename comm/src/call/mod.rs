@@ -51,21 +51,25 @@ impl<'a> Call<'a> {
             return Err(refusal(format_args!("the call takes other tensors than were given")));
         }
         let mut addresses = [std::ptr::null_mut(); Operand::COUNT];
-        let all = || operands.zip(inputs.iter().chain(outputs));
-        for (operand, buffer) in all() {
-            let (name, has, needs) = (operand.name(), buffer.len(), layout.bytes(operand));
-            if has != needs || needs > isize::MAX as usize {
-                return Err(refusal(format_args!("{name} has {has} bytes, and not {needs}")));
+        // Each side in a loop of its own: chained, they take twice the instructions.
+        for (side, buffers) in [(operands.inputs(), inputs), (operands.outputs(), outputs)] {
+            for (operand, buffer) in side.zip(buffers) {
+                let (has, needs) = (buffer.len(), layout.bytes(operand));
+                if has != needs || needs > isize::MAX as usize {
+                    let name = operand.name();
+                    return Err(refusal(format_args!("{name} has {has} bytes, and not {needs}")));
+                }
+                if has > 0 && buffer.address().is_null() {
+                    return Err(refusal(format_args!("{} is a null pointer", operand.name())));
+                }
+                addresses[operand as usize] = buffer.address();
             }
-            if has > 0 && buffer.address().is_null() {
-                return Err(refusal(format_args!("{name} is a null pointer")));
-            }
-            addresses[operand as usize] = buffer.address();
         }
-        for (index, (operand, output)) in operands.outputs().zip(outputs).enumerate() {
+        for (index, output) in outputs.iter().enumerate() {
             let mut earlier = inputs.iter().chain(&outputs[..index]);
             if let Some(at) = earlier.position(|other| other.overlaps(*output)) {
-                let (name, other) = (operand.name(), all().nth(at).map_or("", |it| it.0.name()));
+                let name = |at| operands.map(Operand::name).nth(at).unwrap_or_default();
+                let (name, other) = (name(inputs.len() + index), name(at));
                 return Err(refusal(format_args!(
                     "{name} overlaps {other}; give it its own memory"
                 )));
