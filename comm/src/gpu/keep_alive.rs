@@ -3,9 +3,10 @@
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, Mutex, Weak};
 use std::thread;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use super::cuda::{Capture, CudaContext, Event};
+use super::wait_until;
 use crate::rendezvous::Watch;
 use crate::{Error, Result, Stream, lock};
 
@@ -88,10 +89,7 @@ impl<Resources: Send + Sync + 'static> KeepAlive<Resources> {
 impl<Resources: Send + Sync + 'static> Drop for KeepAlive<Resources> {
     fn drop(&mut self) {
         let Some((shared, last_call)) = self.held.take() else { return };
-        let start = Instant::now();
-        while last_call.is_pending() && start.elapsed() < CLOSE_TIMEOUT {
-            thread::sleep(Duration::from_micros(200));
-        }
+        wait_until(CLOSE_TIMEOUT, || !last_call.is_pending());
         let (is_pending, token) = (last_call.is_pending(), Arc::new(()));
         let deferred = Arc::downgrade(&token);
         lock(&DEFERRED).push((Some(last_call), Box::new((shared, token))));

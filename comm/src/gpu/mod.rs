@@ -13,6 +13,7 @@ mod plan;
 mod topology;
 
 use std::sync::Arc;
+use std::time::{Duration, Instant};
 
 use log::Level;
 use serde::de::DeserializeOwned;
@@ -113,6 +114,14 @@ fn without_transport(members: &[u32], gpus: &[Gpu], reason: &Error, cause: &Erro
         "group {members:?} has no transport. It needs NCCL, because {reason}. But: {cause}{remedy}"
     );
     Error::new(cause.kind(), message)
+}
+
+/// Polls `is_done`, for at most `limit`.
+fn wait_until(limit: Duration, is_done: impl Fn() -> bool) {
+    let start = Instant::now();
+    while !is_done() && start.elapsed() < limit {
+        std::thread::sleep(Duration::from_micros(200));
+    }
 }
 
 fn shares_gpus(gpus: &[Gpu]) -> bool {

@@ -3,7 +3,9 @@
 use std::sync::Once;
 use std::sync::atomic::Ordering::SeqCst;
 use std::sync::atomic::{AtomicBool, AtomicUsize};
-use std::time::{Duration, Instant};
+use std::time::Duration;
+
+use crate::gpu::wait_until;
 
 /// NCCL's threads may still be sending a call's last bytes when its kernel has ended.
 const LEAST_WAIT: Duration = Duration::from_millis(50);
@@ -16,11 +18,8 @@ static WORKING: AtomicUsize = AtomicUsize::new(0);
 pub(super) fn register() {
     extern "C" fn at_exit() {
         HAS_BEGUN.store(true, SeqCst);
-        let start = Instant::now();
         std::thread::sleep(LEAST_WAIT);
-        while WORKING.load(SeqCst) > 0 && start.elapsed() < MOST_WAIT {
-            std::thread::sleep(Duration::from_millis(5));
-        }
+        wait_until(MOST_WAIT - LEAST_WAIT, || WORKING.load(SeqCst) == 0);
     }
     static REGISTERED: Once = Once::new();
     // SAFETY: this library is never unloaded.

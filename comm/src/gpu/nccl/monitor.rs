@@ -15,6 +15,7 @@ use super::progress::Progress;
 use crate::call::header;
 use crate::failure::{Departure, Fault};
 use crate::gpu::cuda::Words;
+use crate::gpu::wait_until;
 use crate::health::Health;
 use crate::rendezvous::{Observer, Waiting};
 use crate::transport::StaleGraphs;
@@ -248,13 +249,6 @@ impl Monitor {
         });
         self.progress.halt();
         error
-    }
-}
-
-fn wait_until(limit: Duration, is_done: impl Fn() -> bool) {
-    let start = Instant::now();
-    while !is_done() && start.elapsed() < limit {
-        sleep(Duration::from_millis(2));
     }
 }
 

@@ -3,12 +3,13 @@
 use std::sync::mpsc::{self, Receiver, RecvTimeoutError, Sender};
 use std::sync::{Arc, Mutex};
 use std::thread::{self, JoinHandle};
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use super::communicator::Communicator;
 use super::exit;
 use super::library::Id;
 use super::monitor::Monitor;
+use crate::gpu::wait_until;
 use crate::health::Health;
 use crate::rendezvous::Observer;
 use crate::{Error, Result, lock};
@@ -46,10 +47,7 @@ impl Drop for Watched {
 pub(super) fn free_closed() {
     let closed = std::mem::take(&mut *lock(&CLOSED));
     let threads = Vec::from_iter(closed.into_iter().map(|(thread, _)| thread));
-    let start = Instant::now();
-    while !threads.iter().all(JoinHandle::is_finished) && start.elapsed() < FREE_TIMEOUT {
-        thread::sleep(Duration::from_millis(5));
-    }
+    wait_until(FREE_TIMEOUT, || threads.iter().all(JoinHandle::is_finished));
 }
 
 /// Joins the other members, unless `monitor` gives up first.
