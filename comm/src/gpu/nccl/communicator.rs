@@ -11,6 +11,7 @@ use super::{exit, guard};
 use crate::gpu::cuda::{Capture, HostPage, Module, PrivateStream, Scratch, fill};
 use crate::gpu::gemm::{Spare, WORKSPACE_BYTES};
 use crate::gpu::local::{copy, map};
+use crate::health::Health;
 use crate::{Buffer, DataType, Error, ReduceOp, Result, Stream, lock};
 
 const STAGING_BYTES: usize = 48 << 20;
@@ -65,7 +66,7 @@ impl Communicator {
     }
 
     /// Meets the other members and connects to them. Only an abort limits the wait.
-    pub fn join(&self, id: Id) -> Result<()> {
+    pub fn join(&self, id: Id, health: &Health) -> Result<()> {
         let (members, index) = (self.scheduler.members as c_int, self.scheduler.index as c_int);
         let (nccl, handle, mut config) =
             (&self.nccl.functions, self.handle.as_ptr(), Config::BLOCKING);
@@ -80,8 +81,14 @@ impl Communicator {
             // Each step ends before the next connects. That allocates, which beside a waiting kernel
             // could hold up a member in the same context.
             let stream = PrivateStream::new()?;
-            // SAFETY: these steps use only the staging buffer, and end before this returns.
-            let mut run = |step| stream.complete(|it| unsafe { self.queue(step, it) });
+            let mut run = |step| {
+                // An abort ends the step before as if well. A group that is open must still be closed.
+                if !matches!(step, Step::Send { .. } | Step::Receive { .. } | Step::GroupEnd) {
+                    health.check()?;
+                }
+                // SAFETY: these steps use only the staging buffer, and end before this returns.
+                stream.complete(|it| unsafe { self.queue(step, it) })
+            };
             self.scheduler.warm_up(&mut run).map_err(name_capture)
         })
     }

@@ -24,15 +24,18 @@ const FREE_DELAY: Duration = Duration::from_secs(3);
 /// Freeing takes about half a second, unless it waits for a member that has not closed.
 const FREE_TIMEOUT: Duration = Duration::from_secs(5);
 
-/// The watchdogs of closed channels. Dropping the sender ends one's [`FREE_DELAY`].
-static CLOSED: Mutex<Vec<(JoinHandle<()>, Sender<()>)>> = Mutex::new(Vec::new());
+/// A watchdog, and a sender whose end cuts its [`FREE_DELAY`] short.
+type Watchdog = (JoinHandle<()>, Option<Sender<()>>);
+
+/// Those of closed channels.
+static CLOSED: Mutex<Vec<Watchdog>> = Mutex::new(Vec::new());
 
 /// A communicator that is aborted if its group fails, and freed in the background after `drop`.
 pub(super) struct Watched {
     // Dropped first, so that the watchdog's is the last handle: freeing GPU memory waits for the GPU.
     pub communicator: Arc<Communicator>,
     _open: Sender<()>,
-    watchdog: Option<(JoinHandle<()>, Sender<()>)>,
+    watchdog: Option<Watchdog>,
 }
 
 impl Drop for Watched {
@@ -45,9 +48,14 @@ impl Drop for Watched {
 
 /// Has the communicators of closed channels freed now, and waits a while for that.
 pub(super) fn free_closed() {
-    let closed = std::mem::take(&mut *lock(&CLOSED));
-    let threads = Vec::from_iter(closed.into_iter().map(|(thread, _)| thread));
-    wait_until(FREE_TIMEOUT, || threads.iter().all(JoinHandle::is_finished));
+    // They stay listed meanwhile, so that the members of other groups wait too.
+    wait_until(FREE_TIMEOUT, || {
+        let mut closed = lock(&CLOSED);
+        closed.iter_mut().for_each(|(_, delay)| *delay = None);
+        closed.iter().all(|(thread, _)| thread.is_finished())
+    });
+    // One that is stuck must not hold up every later set-up.
+    lock(&CLOSED).retain(|(_, delay)| delay.is_some());
 }
 
 /// Joins the other members, unless `monitor` gives up first.
@@ -59,7 +67,7 @@ pub(super) fn start(communicator: Communicator, id: Id, monitor: &Arc<Monitor>) 
     let thread = spawn("mdtrt-nccl", move || {
         let (joiner, reporter) = (watched.clone(), observer.clone());
         let joiner = spawn("mdtrt-nccl-join", move || {
-            let _ = reporter.end(joiner.join(id));
+            let _ = reporter.end(joiner.join(id, &reporter.health));
             drop(joining);
         });
         match joiner {
@@ -68,7 +76,7 @@ pub(super) fn start(communicator: Communicator, id: Id, monitor: &Arc<Monitor>) 
         }
     })?;
 
-    let watched = Watched { communicator, _open: open, watchdog: Some((thread, delay)) };
+    let watched = Watched { communicator, _open: open, watchdog: Some((thread, Some(delay))) };
     while monitor.is_in_set_up() && monitor.health.check().is_ok() {
         let _ = joined.recv_timeout(POLL);
         // A lone member has no watcher to do this.
