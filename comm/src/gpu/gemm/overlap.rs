@@ -56,9 +56,10 @@ impl Interconnect {
 /// How one member of a channel overlaps.
 pub(in crate::gpu) struct Overlap {
     budget: Budget,
-    /// The ranks whose kernels run at once on this GPU.
+    /// The most ranks whose kernels run at once on one GPU.
     sharers: u32,
-    multiprocessors: u32,
+    /// The multiprocessors of a GEMM that runs beside a sum.
+    room: u32,
     /// The same on all members.
     is_on: bool,
     side: OnceLock<Mutex<SideStream>>,
@@ -81,8 +82,11 @@ impl Overlap {
         let has_room = gpus.iter().all(|gpu| gpu.multiprocessors >= 2 * budget.reserved);
         // With more ranks in one context, their sums fill the one link, and little is left to hide.
         let is_on = gpus.len() > 1 && sharers <= 2 && has_gain && has_room;
-        let multiprocessors = gpus[index].multiprocessors;
-        Self { budget, sharers, multiprocessors, is_on, side: OnceLock::new() }
+        // Sharers divide the rest, or one's GEMM would take what another's leaves to the sums. An even
+        // number suits clusters.
+        let rest = gpus[index].multiprocessors.saturating_sub(budget.reserved);
+        let room = (rest / sharers_of(&gpus[index])) & !1;
+        Self { budget, sharers, room, is_on, side: OnceLock::new() }
     }
 
     /// Makes the second stream, at the channel's first GEMM.
@@ -139,12 +143,9 @@ impl Overlap {
             multiply(call, 0, stream)?;
             return chunks.try_for_each(sum).and_then(|()| finish(0..call.outer, stream));
         };
-        // Sharers divide it, or one's GEMM would take what another's leaves to the sums. An even number
-        // suits clusters.
-        let room = ((self.multiprocessors - self.budget.reserved) / self.sharers) & !1;
         side.fork(stream)?;
         let queued = chunks.try_for_each(|rows| {
-            let room = if rows.start == 0 { 0 } else { room };
+            let room = if rows.start == 0 { 0 } else { self.room };
             call.with_rows(rows.clone(), |it| multiply(&it, room, side.stream()))?;
             side.join(stream)?;
             if rows.end < call.outer {
@@ -156,5 +157,26 @@ impl Overlap {
             finish(0..rows.start, side.stream()).and_then(|()| finish(rows, stream))
         });
         queued.and(side.join(stream))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::gpu::cuda::Uuid;
+
+    #[test]
+    fn the_gemms_on_each_gpu_leave_the_sums_their_multiprocessors() {
+        let gpus = [0, 0, 1].map(|number| Gpu {
+            uuid: Uuid([number; 16]),
+            context: (1, number.into()),
+            multiprocessors: 132,
+            resident_warps: 132 * RESIDENT_WARPS,
+            has_clusters: true,
+        });
+        let members = [0, 1, 2].map(|index| Overlap::new(Interconnect::Host, &gpus, index));
+        assert_eq!(members.each_ref().map(|it| it.room), [58, 58, 116]);
+        // Members must plan their sums alike.
+        assert_eq!(members.each_ref().map(Overlap::warps), [128; 3]);
     }
 }
