@@ -145,7 +145,7 @@ fn nodes(graph: sys::CUgraph) -> Vec<sys::CUgraphNode> {
 }
 
 /// The kernels that `queue` would run, by name, and its copies as `memcpy`. It is captured in the
-/// global mode, so the rank needs a process to itself.
+/// global mode, so meanwhile no other thread may allocate, free or wait for the GPU.
 pub fn trace(stream: Stream, queue: impl FnOnce()) -> Vec<String> {
     let graph = record(stream, CU_STREAM_CAPTURE_MODE_GLOBAL, queue);
     // SAFETY: the driver writes one value per call. Names are static.

@@ -85,7 +85,7 @@ fn any_disagreement_shows_both_sides_to_every_rank(transport: Transport) {
     let table = Vec::from_iter(table.into_iter().map(|pair| (pair, "")).chain(fields));
     let mut job = Job::new(transport, 3);
     job.settings.oneshot_bytes = Some(4096);
-    // Freeing one case's communicator can hold up a thread that shares a GPU in the next case.
+    // Threads would wait for each case's communicator to be freed.
     job.has_processes = transport == Transport::Nccl;
     job.run(|rank| {
         for ((usual, odd), field) in &table {

@@ -13,6 +13,7 @@ use crate::channels::{LIMIT, each_rank, unique_name};
 use crate::cuda;
 use crate::process::{Process, copy, die, pass, role};
 use crate::rank::Rank;
+use crate::resources::alone;
 
 /// Makes a test of the function `scenario` for each transport, named as in `scenario::peer`.
 macro_rules! tests {
@@ -157,6 +158,12 @@ impl Job {
         } else {
             each_rank(self.size, |rank| take_part(&rendezvous, rank));
         }
+    }
+
+    /// The same in no process that an earlier test has used. Freeing that one's communicators would
+    /// spoil a capture in the global mode.
+    pub fn run_alone(&self, work: impl Fn(&mut Rank) + Sync) {
+        if self.has_processes { self.run(work) } else { alone(|| self.run(work)) }
     }
 
     /// A copy that NCCL takes for a machine of its own.

@@ -23,7 +23,7 @@ fn communicators() -> usize {
     names.filter(|name| name == "mdtrt-nccl\n").count()
 }
 
-pub fn wait_until_nccl_has_freed() {
+fn wait_until_nccl_has_freed() {
     let start = Instant::now();
     while communicators() > 0 {
         assert!(start.elapsed() < 2 * LIMIT, "a communicator is never freed");

@@ -43,7 +43,7 @@ fn chunks_match_fp64(transport: Transport) {
 
 tests!(a_sum_is_queued_before_the_next_gemm_unless_that_is_deep: peer, shm, nccl);
 fn a_sum_is_queued_before_the_next_gemm_unless_that_is_deep(transport: Transport) {
-    job(transport, 2).run(|rank| {
+    job(transport, 2).run_alone(|rank| {
         rank.meet(PAIR);
         // The pair's K are 32 and 64, and then 3088 and 6176.
         for k in [32, 3088] {

@@ -34,7 +34,7 @@ fn row_scales_and_nvfp4_match_fp64(transport: Transport) {
 
 tests!(nvfp4_is_dequantised_only_before_blackwell: peer);
 fn nvfp4_is_dequantised_only_before_blackwell(transport: Transport) {
-    Job::new(transport, 1).run(|rank| {
+    Job::new(transport, 1).run_alone(|rank| {
         for (operand_type, per_row) in [(Fp4, [false; 2]), (Fp8, [true; 2])] {
             let gemm = Gemm::new(false, (operand_type, Bf16), [300, 160, 272], &[0]);
             let gemm = Gemm { per_row, ..gemm };

@@ -8,7 +8,6 @@ use crate::cuda::trace;
 use crate::job::{Job, Transport, nccl_shares_gpus, note, tests};
 use crate::logs::Log;
 use crate::rank::Rank;
-use crate::resources::wait_until_nccl_has_freed;
 
 /// Traces both plugins, the first of them as the channel's first call, and counts their copies.
 fn check_copies(rank: &mut Rank, has_window: bool) {
@@ -47,11 +46,7 @@ fn nothing_is_copied_between_gemm_and_sum(transport: Transport) {
     // NCCL has no symmetric sum for processes that it takes for separate machines.
     let has_window = transport == Transport::Nccl && nccl_shares_gpus();
     let job = Job { has_processes: !has_window, ..Job::new(transport, 2) };
-    if has_window {
-        // NCCL's threads would spoil the capture if they freed an earlier test's communicator.
-        wait_until_nccl_has_freed();
-    }
-    job.run(|rank| check_copies(rank, has_window));
+    job.run_alone(|rank| check_copies(rank, has_window));
 }
 
 tests!(all_ranks_do_without_a_window_if_one_must: nccl);
