@@ -78,6 +78,17 @@ fn contexts_and_channels_run_in_opposite_orders(transport: Transport) {
     });
 }
 
+tests!(a_plan_that_is_deserialised_twice_runs_in_opposite_orders: host, peer, shm, nccl);
+fn a_plan_that_is_deserialised_twice_runs_in_opposite_orders(transport: Transport) {
+    let case = Case::norm(1, 4096, &[0, 1]);
+    Job::new(transport, 2).run(|rank| {
+        let mut contexts = [case.layer(2).attach(), case.layer(2).attach()];
+        connect(&rank.world, None, rank.stream()).unwrap();
+        rank.barrier();
+        check_both(rank, &mut contexts, &case);
+    });
+}
+
 tests!(a_waiting_grid_leaves_room_for_our_other_kernels: peer, shm);
 fn a_waiting_grid_leaves_room_for_our_other_kernels(transport: Transport) {
     Job::new(transport, 3).run(|rank| {
