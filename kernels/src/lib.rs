@@ -10,8 +10,9 @@ use std::sync::LazyLock;
 pub use params::*;
 pub use variants::*;
 
-// With 616 bytes, a launch takes the driver 0.1 to 0.3 µs longer than with 560 or fewer.
-const _: () = assert!(size_of::<NormParams>() <= 560 && size_of::<PiecesParams>() <= 560);
+// Hopper's parameters start 16 bytes into a cache line, so these end with one. Those that end 8 bytes
+// sooner take the driver 0.2 µs longer to launch.
+const _: () = assert!(size_of::<NormParams>() % 64 == 48);
 
 #[repr(align(16))]
 struct Aligned<Bytes: ?Sized>(Bytes);

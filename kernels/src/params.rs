@@ -327,6 +327,7 @@ pub struct NormParams {
     /// By `blockIdx.y`, modulo the members: how many members further round two-shot's shares go.
     pub rotations: [u32; SLOTS as usize],
     pub block_scales: u64,
+    pub padding: u64,
 }
 
 /// Where the members' records start, by member index, after the [`GuardState`].
