@@ -46,7 +46,8 @@ impl Interconnect {
             Budget { reserved: 16, least_bytes: 2 << 20, most_chunks: 8, most_depth: i64::MAX };
         let fast = Budget { least_bytes: 8 << 20, most_chunks: 4, most_depth: 6144, ..slow };
         match self {
-            Self::Host | Self::Pcie | Self::NcclOverNetwork => slow,
+            Self::Host => Budget { most_chunks: 16, ..slow },
+            Self::Pcie | Self::NcclOverNetwork => slow,
             Self::NcclOnOneMachine => fast,
             Self::NvLink => Budget { reserved: 32, ..fast },
         }
