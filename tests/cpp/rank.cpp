@@ -3,6 +3,7 @@
 #include <gtest/gtest.h>
 #include <unistd.h>
 
+#include <cstdlib>
 #include <thread>
 #include <utility>
 
@@ -87,7 +88,9 @@ void run_ranks(const Case& layer, Place place, const std::function<void(Rank&)>&
         require(mdtrt_world_set_current(world.get()) == MDTRT_OK, "mdtrt_world_set_current");
         Rank rank(layer, index, *device, all);
         body(rank);
-        EXPECT_STREQ(mdtrt_world_transport(world.get()), place == Place::kHost ? "host" : "peer");
+        const char* chosen = std::getenv("MDTRT_TRANSPORT");
+        const char* on_gpu = chosen ? chosen : "peer";
+        EXPECT_STREQ(mdtrt_world_transport(world.get()), place == Place::kHost ? "host" : on_gpu);
       } catch (const std::exception& error) {
         ADD_FAILURE() << layer.name() << ", rank " << index << ": " << error.what();
       }
