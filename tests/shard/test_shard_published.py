@@ -39,6 +39,7 @@ def published(name, tmp_path_factory):
         os.environ.get("MDTRT_TEST_EXPORTS") or tmp_path_factory.getbasetemp(), f"{name}.onnx"
     )
     if not path.with_suffix(".npz").exists():
+        path.parent.mkdir(parents=True, exist_ok=True)
         export(name, path, published=True, dynamo=True)
     return path, dict(np.load(path.with_suffix(".npz")))
 
