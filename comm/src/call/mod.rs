@@ -51,7 +51,7 @@ impl<'a> Call<'a> {
             return Err(refusal(format_args!("the call takes other tensors than were given")));
         }
         let mut addresses = [std::ptr::null_mut(); Operand::COUNT];
-        // Each side in a loop of its own: chained, they take twice the instructions.
+        // Each side in a loop of its own, which takes fewer instructions than a chain.
         for (side, buffers) in [(operands.inputs(), inputs), (operands.outputs(), outputs)] {
             for (operand, buffer) in side.zip(buffers) {
                 let (has, needs) = (buffer.len(), layout.bytes(operand));
