@@ -53,7 +53,8 @@ def compare(result: torch.Tensor, expected: torch.Tensor) -> None:
         torch.cuda.synchronize()
     mdtrt.check()
     torch.testing.assert_close(result, expected, rtol=1e-3, atol=1e-3)
-    print(f"rank {dist.get_rank()} matches the unsharded model")
+    # One write, since torchrun's ranks share stdout.
+    sys.stdout.write(f"rank {dist.get_rank()} matches the unsharded model\n")
 
 
 def evaluate(path: Path, inputs: Mapping[str, torch.Tensor]) -> list[torch.Tensor]:

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import shutil
 import sys
 from pathlib import Path
@@ -129,18 +130,29 @@ def test_a_missing_file_is_named(llm, saved, file, message):
 
 
 # The ranks' GPU and TensorRT runtime are mocks, so each fault is the same on every machine.
+# The ranks fail together and write a character at a time, which mixes lines on a shared stream.
 FAULTY_RANK = """
-import signal, sys
+import os, pathlib, signal, sys, time
 from unittest import mock
 import cuda.pathfinder
 from mdtrt.llm import _runners
 from polygraphy.exception import PolygraphyException
 
 def refuse(_):
-    trt.Logger().log(trt.Logger.ERROR, "built for another GPU")
+    trt.Logger().log(trt.Logger.ERROR, f"built for another GPU than {os.environ['RANK']}")
 
-print("a warning comes first", file=sys.stderr)
+def write_slowly(text):
+    for byte in text.encode():
+        os.write(2, bytes([byte]))
+        time.sleep(0.001)
+
 trt = _runners.require_tensorrt()
+here = pathlib.Path(__file__).parent
+(here / f"ready{os.environ['RANK']}").touch()
+while len(list(here.glob("ready?"))) < 2:
+    time.sleep(0.001)
+sys.stderr = mock.Mock(write=write_slowly)
+print("a warning comes first", file=sys.stderr)
 _runners.Gpu, trt.Runtime = mock.MagicMock(), mock.Mock()
 load = trt.Runtime().deserialize_cuda_engine
 """
@@ -158,19 +170,62 @@ FAULTS = {
 }
 
 
+@pytest.fixture
+def reason_after(saved, tmp_path, monkeypatch):
+    """Why `generate` passes over the engines of ranks that have a fault."""
+
+    def choose(fault):
+        for rank in range(2):
+            (saved / f"rank{rank}.plan").touch()
+        (tmp_path / "sitecustomize.py").write_text(FAULTY_RANK + fault)
+        monkeypatch.setenv("PYTHONPATH", str(tmp_path), prepend=os.pathsep)
+        monkeypatch.setattr(_generate, "has_gpu", lambda: True)
+        monkeypatch.setattr(_generate, "_why_not_torch", lambda: None)
+        runner, reason = _generate._choose_runner(saved, read_manifest(saved))
+        assert runner == "torch"
+        return reason
+
+    return choose
+
+
 @pytest.mark.parametrize("cause", FAULTS)
-def test_the_reason_for_not_using_tensorrt_is_the_cause(
-    cause: str, saved: Path, tmp_path: Path, monkeypatch: pytest.MonkeyPatch
-) -> None:
-    for rank in range(2):
-        (saved / f"rank{rank}.plan").touch()
-    (tmp_path / "sitecustomize.py").write_text(FAULTY_RANK + FAULTS[cause])
-    monkeypatch.setenv("PYTHONPATH", str(tmp_path), prepend=os.pathsep)
-    monkeypatch.setattr(_generate, "has_gpu", lambda: True)
-    monkeypatch.setattr(_generate, "_why_not_torch", lambda: None)
-    runner, reason = _generate._choose_runner(saved, read_manifest(saved))
-    assert runner == "torch" and cause in reason
+def test_the_reason_for_not_using_tensorrt_is_the_cause(cause, reason_after):
+    reason = reason_after(FAULTS[cause])
+    assert cause in reason
     assert "Traceback" not in reason and "warning" not in reason
+
+
+def test_the_reason_does_not_join_the_errors_of_two_ranks(reason_after):
+    # TensorRT's message comes first from rank 0, and ours first from rank 1.
+    reason = reason_after("""
+def refuse_in_turn(plan):
+    is_first = os.environ["RANK"] == "0"
+    time.sleep(0 if is_first else 0.2)
+    refuse(plan)
+    time.sleep(0.7 if is_first else 0)
+
+load.side_effect = refuse_in_turn
+""")
+    assert re.search(r"rank (\d): .*TensorRT says: built for another GPU than \1", reason)
+
+
+LEAVE_EARLY = """
+import os, sys, time
+from mdtrt.llm._generate import Job, _ranks
+
+os.environ["PYTHONPATH"] = sys.argv[1]
+with _ranks(Job("", "cpu", "cpu", [], 0), 2) as lines:
+    print(next(lines), end="")
+    time.sleep(1)  # The pipes fill, as they do behind a pager.
+    sys.exit()
+"""
+
+
+def test_ranks_whose_output_is_no_longer_read_stop_quietly(tmp_path):
+    (tmp_path / "sitecustomize.py").write_text("while True: print('token' * 20)")
+    result = python("-c", LEAVE_EARLY, tmp_path, timeout=60)
+    assert result.stdout == "token" * 20 + "\n"
+    assert "[rank" not in result.stderr
 
 
 def test_a_newer_format_is_neither_run_nor_overwritten(llm, build, saved):

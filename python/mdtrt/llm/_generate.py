@@ -31,6 +31,8 @@ _RUNNER_NAMES = {
     "cpu": "the ONNX models in the Evaluator, on the CPU",
 }
 _TRY_TORCH = "import torch; torch.ones(1, device='cuda').item()"
+# What `mdtrt run` puts before each of a rank's lines.
+_LABEL = r"(?:\[rank (\d+)\] )"
 
 
 def generate(folder: Path, prompt: str, max_tokens: int, chat: bool, as_json: bool) -> None:
@@ -93,7 +95,7 @@ def _why_not_tensorrt(folder: Path, manifest: Manifest) -> str | None:
     with tempfile.TemporaryFile("w+", errors="replace") as log:
         try:
             with _ranks(job, manifest.ranks, log) as lines:
-                lines.read()
+                list(lines)
         except Error as error:
             log.seek(0)
             cause = _cause(log.read()) or str(error)
@@ -118,17 +120,21 @@ def _why_not_torch() -> str | None:
 
 
 def _cause(log: str) -> str:
-    """The first rank's error, with TensorRT's if it logged one."""
-    ours = re.search(r"mdtrt\.llm: (rank \d+: .*)", log)
+    """The first error in a log, with TensorRT's if the same process logged one."""
+    ours = re.search(rf"^{_LABEL}?mdtrt\.llm: (.*)", log, re.MULTILINE)
     # The last line is the launcher's, which explains a signal but not an exception.
-    raised = re.search(r"^([\w.]+(?:Error|Exception)\b.*)", log, re.MULTILINE)
-    theirs = re.search(r"\[TRT\] \[[EF]\] (.*)", log)
-    cause = found[1] if (found := ours or raised) else log.strip().rpartition("\n")[2]
+    raised = re.search(rf"^{_LABEL}?([\w.]+(?:Error|Exception)\b.*)", log, re.MULTILINE)
+    cause, label = log.strip().rpartition("\n")[2], ""
+    if found := ours or raised:
+        rank, cause = found.groups()
+        if rank:
+            cause, label = f"rank {rank}: {cause}", rf"\[rank {rank}\] "
+    theirs = re.search(rf"^{label}.*\[TRT\] \[[EF]\] (.*)", log, re.MULTILINE)
     return f"{cause}; TensorRT says: {theirs[1]}" if theirs and theirs[1] not in cause else cause
 
 
 @contextlib.contextmanager
-def _ranks(job: Job, count: int, log: IO[str] | None = None) -> Iterator[IO[str]]:
+def _ranks(job: Job, count: int, log: IO[str] | None = None) -> Iterator[Iterator[str]]:
     """Runs the job, giving rank 0's lines. No rank outlives the block."""
     threads = max(1, len(os.sched_getaffinity(0)) // count)
     environment = {"OPENBLAS_NUM_THREADS": str(threads), **os.environ}
@@ -136,8 +142,9 @@ def _ranks(job: Job, count: int, log: IO[str] | None = None) -> Iterator[IO[str]
         json.dump(dataclasses.asdict(job), file)
         file.flush()
         rank = [sys.executable, "-m", "mdtrt.llm._rank", file.name, "{rank}"]
+        # Not --raw: ranks tend to fail together, and their messages would mix.
         with subprocess.Popen(
-            [command_path(), "run", "-n", str(count), "--raw", "--", *rank],
+            [command_path(), "run", "-n", str(count), "--", *rank],
             stdin=subprocess.DEVNULL,
             stdout=subprocess.PIPE,
             stderr=log,
@@ -146,11 +153,11 @@ def _ranks(job: Job, count: int, log: IO[str] | None = None) -> Iterator[IO[str]
         ) as launcher:
             assert launcher.stdout
             try:
-                yield launcher.stdout
+                yield (re.sub(f"^{_LABEL}", "", line) for line in launcher.stdout)
                 launcher.wait()
             finally:
                 launcher.terminate()
-                launcher.wait()
+                launcher.communicate()  # It ends only once its last lines are read.
     if launcher.returncode:
         raise Error(f"the ranks failed with status {launcher.returncode}; their log is above")
 

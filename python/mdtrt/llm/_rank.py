@@ -72,6 +72,6 @@ if __name__ == "__main__":
     try:
         main(sys.argv[1], int(sys.argv[2]))
     except (Error, OSError) as error:
-        sys.exit(f"mdtrt.llm: rank {sys.argv[2]}: {error}")
+        sys.exit(f"mdtrt.llm: {error}")
     except MemoryError:
-        sys.exit(f"mdtrt.llm: rank {sys.argv[2]}: out of memory; build with a smaller --context")
+        sys.exit("mdtrt.llm: out of memory; build with a smaller --context")
