@@ -51,19 +51,25 @@ pub fn enter(rank: u32) -> [Stream; 2] {
     // SAFETY: the driver writes one handle per call, and none of them is ever released.
     unsafe {
         let (context, streams) = GPUS[ordinal].get_or_init(|| {
-            let (mut device, mut context, mut stream) = (0, null_mut(), null_mut());
+            let (mut device, mut context) = (0, null_mut());
             driver!(cuDeviceGet(&mut device, ordinal as i32));
             driver!(cuDevicePrimaryCtxRetain(&mut context, device));
             driver!(cuCtxSetCurrent(context));
-            let mut new_stream = |_| {
-                let flags = sys::CUstream_flags::CU_STREAM_NON_BLOCKING as u32;
-                driver!(cuStreamCreate(&mut stream, flags));
-                stream as usize
-            };
-            (context as usize, [[(); 2]; MAX_RANKS].map(|pair| pair.map(&mut new_stream)))
+            let pair = |()| [(); 2].map(|()| new_stream().raw() as usize);
+            (context as usize, [(); MAX_RANKS].map(pair))
         });
         driver!(cuCtxSetCurrent(*context as sys::CUcontext));
         streams[rank as usize].map(|stream| Stream::new(stream as *mut _))
+    }
+}
+
+/// Of the current context. It is never destroyed.
+pub fn new_stream() -> Stream {
+    let (mut stream, flags) = (null_mut(), sys::CUstream_flags::CU_STREAM_NON_BLOCKING as u32);
+    // SAFETY: the driver writes one handle.
+    unsafe {
+        driver!(cuStreamCreate(&mut stream, flags));
+        Stream::new(stream.cast())
     }
 }
 

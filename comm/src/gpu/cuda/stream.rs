@@ -9,30 +9,39 @@ use super::{CudaContext, Mapping, driver};
 use crate::{Result, Stream};
 
 /// A stream for set-up, which waits for none of the caller's. Use it within [`CudaContext::with_relaxed_capture`].
-pub(crate) struct PrivateStream(sys::CUstream);
+pub(crate) struct PrivateStream {
+    raw: sys::CUstream,
+    context: CudaContext,
+}
+
+// SAFETY: any thread may use a stream.
+unsafe impl Send for PrivateStream {}
+// SAFETY: as above.
+unsafe impl Sync for PrivateStream {}
 
 impl PrivateStream {
+    /// In the current context. This can wait for that context's kernels.
     pub fn new() -> Result<Self> {
-        let mut raw = null_mut();
+        let (mut raw, context) = (null_mut(), CudaContext::of(Stream::DEFAULT)?);
         let flags = sys::CUstream_flags::CU_STREAM_NON_BLOCKING as u32;
         // SAFETY: the driver writes one handle.
         unsafe { driver!(cuStreamCreate(&mut raw, flags)) }?;
-        Ok(Self(raw))
+        Ok(Self { raw, context })
     }
 
     /// Runs `queue` on this stream, and waits for what it queued.
     pub fn complete(&self, queue: impl FnOnce(Stream) -> Result<()>) -> Result<()> {
         // SAFETY: the stream outlives this call.
-        let queued = queue(unsafe { Stream::new(self.0.cast()) });
+        let queued = queue(unsafe { Stream::new(self.raw.cast()) });
         // SAFETY: as above.
-        queued.and(unsafe { driver!(cuStreamSynchronize(self.0)) })
+        queued.and(unsafe { driver!(cuStreamSynchronize(self.raw)) })
     }
 
     /// Sets `count` words of `mapping` from byte `offset`.
     pub fn set(&self, mapping: &Mapping, offset: usize, count: usize, word: u32) -> Result<()> {
         let address = mapping.range(offset, count * size_of::<u32>());
         // SAFETY: the range is mapped, and the work ends before this returns.
-        self.complete(|_| unsafe { driver!(cuMemsetD32Async(address, word, count, self.0)) })
+        self.complete(|_| unsafe { driver!(cuMemsetD32Async(address, word, count, self.raw)) })
     }
 
     /// Writes `words` to the start of `mapping`.
@@ -40,7 +49,7 @@ impl PrivateStream {
         let (bytes, host) = (size_of_val(words), words.as_ptr().cast());
         let address = mapping.range(0, bytes);
         // SAFETY: both ranges are valid, and the work ends before this returns.
-        self.complete(|_| unsafe { driver!(cuMemcpyHtoDAsync_v2(address, host, bytes, self.0)) })
+        self.complete(|_| unsafe { driver!(cuMemcpyHtoDAsync_v2(address, host, bytes, self.raw)) })
     }
 
     /// Reads `mapping` from byte `offset` into `words`.
@@ -48,39 +57,34 @@ impl PrivateStream {
         let (bytes, host) = (size_of_val(words), words.as_mut_ptr().cast());
         let address = mapping.range(offset, bytes);
         // SAFETY: both ranges are valid, and the work ends before this returns.
-        self.complete(|_| unsafe { driver!(cuMemcpyDtoHAsync_v2(host, address, bytes, self.0)) })
+        self.complete(|_| unsafe { driver!(cuMemcpyDtoHAsync_v2(host, address, bytes, self.raw)) })
     }
 }
 
 impl Drop for PrivateStream {
     fn drop(&mut self) {
-        // SAFETY: the stream is ours.
-        let _ = unsafe { driver!(cuStreamDestroy_v2(self.0)) };
+        // SAFETY: `with_relaxed_capture` has checked that the context still exists. Queued work goes on.
+        let destroy = || unsafe { driver!(cuStreamDestroy_v2(self.raw)) };
+        let _ = self.context.with_relaxed_capture(destroy);
     }
 }
 
 /// A stream for work that runs beside the caller's. It joins the caller's captures.
 pub(crate) struct SideStream {
-    raw: sys::CUstream,
+    own: PrivateStream,
     event: Event,
 }
 
-// SAFETY: any thread may use a stream.
-unsafe impl Send for SideStream {}
-
 impl SideStream {
     pub fn new(context: CudaContext) -> Result<Self> {
-        let (mut raw, event) = (null_mut(), Event::new(context)?);
-        let flags = sys::CUstream_flags::CU_STREAM_NON_BLOCKING as u32;
-        // SAFETY: the driver writes one handle.
-        context.with_relaxed_capture(|| unsafe { driver!(cuStreamCreate(&mut raw, flags)) })?;
-        Ok(Self { raw, event })
+        let own = context.with_relaxed_capture(PrivateStream::new)?;
+        Ok(Self { own, event: Event::new(context)? })
     }
 
     /// Valid while this lives.
     pub fn stream(&self) -> Stream {
         // SAFETY: the stream is ours.
-        unsafe { Stream::new(self.raw.cast()) }
+        unsafe { Stream::new(self.own.raw.cast()) }
     }
 
     /// Whether it can work for `stream`. It stays in a capture until that ends.
@@ -104,14 +108,6 @@ impl SideStream {
         self.event.record(first)?;
         // SAFETY: the stream is valid, so the context and its event are too.
         unsafe { driver!(cuStreamWaitEvent(then.raw().cast(), self.event.raw, 0)) }
-    }
-}
-
-impl Drop for SideStream {
-    fn drop(&mut self) {
-        // SAFETY: `with_relaxed_capture` has checked that the context still exists. Queued work goes on.
-        let destroy = || unsafe { driver!(cuStreamDestroy_v2(self.raw)) };
-        let _ = self.event.context.with_relaxed_capture(destroy);
     }
 }
 

@@ -29,6 +29,8 @@ pub(super) struct Communicator {
     /// Locked during its set-up, so that `free` waits for that.
     pub window: Mutex<Registration>,
     pub spare: Spare,
+    /// For set-up. Making a stream can wait for the context's kernels, so this is made before any runs.
+    pub stream: PrivateStream,
     nccl: Nccl,
     /// NCCL writes this early in `join`, so that another thread can abort that.
     handle: AtomicPtr<c_void>,
@@ -48,6 +50,7 @@ impl Communicator {
             page: HostPage::new(module.context())?,
             window: Mutex::default(),
             spare: Spare::default(),
+            stream: PrivateStream::new()?,
             module,
             nccl,
             handle: AtomicPtr::default(),
@@ -80,14 +83,13 @@ impl Communicator {
             joined.map_err(name_capture)?;
             // Each step ends before the next connects. That allocates, which beside a waiting kernel
             // could hold up a member in the same context.
-            let stream = PrivateStream::new()?;
             let mut run = |step| {
                 // An abort ends the step before as if well. A group that is open must still be closed.
                 if !matches!(step, Step::Send { .. } | Step::Receive { .. } | Step::GroupEnd) {
                     health.check()?;
                 }
                 // SAFETY: these steps use only the staging buffer, and end before this returns.
-                stream.complete(|it| unsafe { self.queue(step, it) })
+                self.stream.complete(|it| unsafe { self.queue(step, it) })
             };
             self.scheduler.warm_up(&mut run).map_err(name_capture)
         })

@@ -93,17 +93,23 @@ impl<'a> Guard<'a> {
         queued.and_then(|()| self.gather(queue)).and(queue(Step::GroupEnd))
     }
 
+    /// Queues the gather, unless a step has taken it along. It ends once all members have arrived.
+    ///
+    /// # Safety
+    /// As for `queue`.
+    pub unsafe fn gather_alone(&mut self) -> Result<()> {
+        if self.has_sent_record {
+            return Ok(());
+        }
+        // SAFETY: the caller's promise.
+        unsafe { self.queue(Step::GroupStart).and_then(|()| self.queue(Step::GroupEnd)) }
+    }
+
     /// # Safety
     /// As for `queue`.
     pub unsafe fn end(mut self) -> Result<()> {
         // SAFETY: the caller's promise.
-        unsafe {
-            if !self.has_sent_record {
-                self.queue(Step::GroupStart)?;
-                self.queue(Step::GroupEnd)?;
-            }
-            self.launch(Variant::EndGuard)
-        }
+        unsafe { self.gather_alone().and_then(|()| self.launch(Variant::EndGuard)) }
     }
 
     /// It also keeps any member from finishing a call that another has not begun. Only therefore

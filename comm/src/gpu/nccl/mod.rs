@@ -25,11 +25,15 @@ use super::cuda::Module;
 use super::gemm::{GemmRunner, Interconnect, Overlap, Workspace};
 use super::keep_alive::KeepAlive;
 use super::local::Epilogue;
-use super::{Gpu, agree, shares_contexts};
+use super::{Gpu, agree, shares_contexts, shares_gpus};
 use crate::health::Health;
 use crate::rendezvous::Mesh;
 use crate::transport::{StaleGraphs, Transport};
 use crate::{Buffer, Call, Error, Operand, ReduceOp, Result, Settings, Stream, lock, settings};
+
+/// On a shared GPU, the waiting blocks of a sum this large would take multiprocessors from the other
+/// ranks' GEMMs. So it starts only once all have multiplied.
+const LEAST_CROWDING_BYTES: usize = 1 << 20;
 
 pub(super) struct NcclTransport {
     watched: KeepAlive<Watched>,
@@ -37,6 +41,7 @@ pub(super) struct NcclTransport {
     epilogue: Epilogue,
     overlap: Overlap,
     window: Window,
+    shares_gpus: bool,
     /// A communicator takes calls from one thread at a time.
     lock: Mutex<()>,
 }
@@ -69,7 +74,16 @@ impl NcclTransport {
         let watched =
             KeepAlive::new(module.context(), watchdog::start(communicator, id, &monitor)?, watch)?;
         let epilogue = Epilogue::new(module, gpus[index].resident_warps);
-        Ok(Self { watched, monitor, epilogue, overlap, window, lock: Mutex::default() })
+        let shares_gpus = shares_gpus(gpus);
+        Ok(Self {
+            watched,
+            monitor,
+            epilogue,
+            overlap,
+            window,
+            shares_gpus,
+            lock: Mutex::default(),
+        })
     }
 
     pub fn nccl(&self) -> &Nccl {
@@ -106,7 +120,6 @@ impl NcclTransport {
             }
             let runner = GemmRunner::of(&on.module)?;
             let workspace = Workspace { address: on.scheduler.staging.start, spare: &on.spare };
-            self.overlap.open(on.module.context())?;
             // Loading cuBLASLt or its kernels can outlast the notice that an abort gives.
             self.monitor.health.check()?;
             let multiply = |rows: &Call, room, stream| {
@@ -116,6 +129,9 @@ impl NcclTransport {
             let mut sum = |rows: &Call, _| {
                 let (x, bytes) = (rows.address(Operand::X), rows.piece_bytes());
                 let sum = Reduction { dtype: call.desc.dtype, op: ReduceOp::Sum };
+                if self.shares_gpus && bytes >= LEAST_CROWDING_BYTES {
+                    guard.gather_alone()?;
+                }
                 guard.queue(Step::AllReduce(Transfer { from: x, to: x, bytes }, sum))
             };
             let finish = |rows: &Call, stream| self.epilogue.queue(&on.module, rows, stream);
@@ -123,6 +139,8 @@ impl NcclTransport {
                 |rows: &Call| self.overlap.queue(rows, stream, multiply, &mut sum, finish);
             let rank = call.group.members()[on.scheduler.index];
             let window = self.window.open(on, &self.monitor.health, rank)?;
+            // Making a stream any sooner could wait for a member that waits in the window's set-up.
+            self.overlap.open(on.module.context())?;
             let fitting = WINDOW_BYTES / call.run_bytes();
             let pays = fitting > 0 && call.piece_bytes() >= LEAST_WINDOWED_BYTES;
             let Some(window) = window.filter(|_| pays) else { return queue(&in_place) };

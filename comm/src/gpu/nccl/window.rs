@@ -9,7 +9,6 @@ use super::communicator::Communicator;
 use super::library::{Functions, Version};
 use super::schedule::{Reduction, Step, Transfer};
 use super::watchdog;
-use crate::gpu::cuda::PrivateStream;
 use crate::health::Health;
 use crate::{DataType, Error, ReduceOp, Result, lock};
 
@@ -160,7 +159,7 @@ unsafe fn all_succeeded(on: &Communicator, mine: Result<()>) -> Result<Result<()
     let step = Step::AllReduce(transfer, Reduction { dtype: DataType::Int32, op: ReduceOp::Sum });
     words.0[STATUS_WORD].store(mine.is_err().into(), Ordering::SeqCst);
     // SAFETY: the caller's promise, and the step ends before this returns.
-    PrivateStream::new()?.complete(|stream| unsafe { on.queue(step, stream) })?;
+    on.stream.complete(|stream| unsafe { on.queue(step, stream) })?;
     Ok(mine.and(match words.0[STATUS_WORD].load(Ordering::SeqCst) {
         0 => Ok(()),
         _ => Err(Error::environment("another rank has no window; its log says why")),

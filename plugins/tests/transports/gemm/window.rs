@@ -1,10 +1,13 @@
 //! Where a GEMM's result is summed: in the output, or in NCCL's window.
 
+use std::thread::sleep;
+use std::time::Duration;
+
 use log::Level;
 use mdtrt_comm::DataType::Bf16;
 
 use super::Gemm;
-use crate::cuda::trace;
+use crate::cuda::{Graph, new_stream, trace};
 use crate::job::{Job, Transport, nccl_shares_gpus, note, tests};
 use crate::logs::Log;
 use crate::rank::Rank;
@@ -61,5 +64,27 @@ fn all_ranks_do_without_a_window_if_one_must(transport: Transport) {
         let log = Log::start_verbose();
         check_copies(rank, false);
         assert_eq!(log.count(Level::Info, &["summed in an ordinary buffer"]), 1);
+    });
+}
+
+tests!(a_late_thread_joins_the_windows_set_up: nccl);
+fn a_late_thread_joins_the_windows_set_up(transport: Transport) {
+    // As a process gets more streams, making about every 43rd waits for the context's kernels. The
+    // set-up must make none, since the early ranks' kernels are waiting by then.
+    Job::new(transport, 4).run_alone(|rank| {
+        let gemm = Gemm::new(true, (Bf16, Bf16), [1024, 32, 1024], &rank.everyone());
+        for _ in 0..15 {
+            rank.renew();
+            rank.meet(&rank.everyone());
+            if rank.rank > 0 {
+                new_stream();
+            }
+            let ((mut plugin, staged), stream) = (gemm.stage(rank), rank.stream());
+            rank.barrier();
+            sleep(Duration::from_millis(30) * rank.rank);
+            Graph::capture(stream, || staged.enqueue(&mut plugin, stream).unwrap());
+            rank.barrier();
+            gemm.check(rank, true);
+        }
     });
 }
