@@ -2,8 +2,8 @@
 //
 // Such a call takes about as long as one warp's instructions do, and a jump over many others costs
 // a miss in the instruction cache. So there is no loop, and the usual call has an ending of its
-// own, with nothing in it for faults, long waits or rare options. Every load but that of x runs
-// while the lines are under way.
+// own, with nothing in it for faults, long waits or rare options. The loads other than x's run
+// while the lines are under way, as far as there are registers.
 #pragma once
 
 #include "norm_steps.cuh"
@@ -15,6 +15,8 @@ namespace mdtrt {
 template <class T, class GroupShape, bool kIsModulated>
 MDTRT_INLINE void run_decode(const NormParams& p) {
   constexpr uint32_t kLines = GroupShape::kLinesPerRank;
+  // They then get the residual's registers. Spilling would cost more than the wait.
+  constexpr bool kLoadsShiftsLate = kLines == 4;
   using Tile = PlainTile<kLines>;
   using Stats = StatsOf<T, Tile, kIsModulated>;
 
@@ -40,7 +42,7 @@ MDTRT_INLINE void run_decode(const NormParams& p) {
   link.push(values, tile.lane_slots());
   steps.load_lines(tile, p.residual, residual);
   steps.load_weights(tile, weights);
-  steps.load_shifts(tile, shifts);
+  if (!kLoadsShiftsLate) steps.load_shifts(tile, shifts);
   steps.load_biases(tile, biases);
   steps.load_scale();
   scratch.set_up();
@@ -55,7 +57,9 @@ MDTRT_INLINE void run_decode(const NormParams& p) {
     const auto share = [&](auto own) {
       return scratch.template share<!is_usual.value>(own, tile, meanwhile);
     };
-    stats.add(p, share, values, tile, [] {});
+    stats.add(p, share, values, tile, [&] {
+      if (kLoadsShiftsLate) steps.load_shifts(tile, shifts);
+    });
     return stats.take(p);
   };
   if (__builtin_expect(link.arrives_within(p.quick_polls, values), 1)) {

@@ -57,7 +57,8 @@ MDTRT_INLINE void run_norm(const NormParams& p) {
     uint32_t first_line = 0;
     do {
       enter(first_line);
-      Slots residual;
+      // Left undefined, it would hold its registers throughout the kernel.
+      Slots residual = {};
       if (is_first) {
         wait_for_previous_kernel();
         link.open();

@@ -9,6 +9,13 @@
 
 namespace mdtrt {
 
+// A word of -0 for elements of this size. Adding that changes no bit.
+template <uint32_t kBytes>
+constexpr uint32_t kNegativeZeros = kBytes == 2 ? 0x80008000 : 0x80000000;
+
+template <uint32_t kBytes, uint32_t kWord = kNegativeZeros<kBytes>>
+__device__ const Vector no_shift = {kWord, kWord, kWord, kWord};
+
 template <class T, class Tile, uint32_t kLines, bool kIsModulated>
 class NormSteps {
  public:
@@ -32,10 +39,10 @@ class NormSteps {
   }
 
   MDTRT_INLINE void load_shifts(const Tile& tile, Slots& shifts) const {
-    if (!kIsModulated) return;
-    const NormParameter shift = tile.row_of(p_.shift);
+    if constexpr (kIsModulated) {
 #pragma unroll
-    for (uint32_t i = 0; i < kEarlyShifts; ++i) shifts[i] = load_addend<true>(shift, tile, i);
+      for (uint32_t i = 0; i < kEarlyShifts; ++i) shifts[i] = load_shift(tile, i);
+    }
   }
 
   MDTRT_INLINE void load_biases(const Tile& tile, Slots& biases) const {
@@ -106,12 +113,11 @@ class NormSteps {
                                    Slots& shifts, RowStats own) const {
     // A mask, since a test would become a branch in each line.
     const int32_t unless_quantised = pinned(p_.quant == QuantKind::None ? ~0u : 0u);
-    const NormParameter shift = kIsModulated ? tile.row_of(p_.shift) : NormParameter{};
     each_slot(tile, [&](uint32_t i) {
       normalise(tile, values, i, T::widen(weights[i]),
                 kIsModulated ? T::widen(shifts[i]) : Values{}, own);
       const uint32_t later = i + kEarlyShifts;
-      if (kIsModulated && later < kLines) shifts[later] = load_addend<true>(shift, tile, later);
+      if (kIsModulated && later < kLines) shifts[later] = load_shift(tile, later);
       store_vector<Tile::kAligned>(tile.address(p_.output, i), tile.left(i) & unless_quantised,
                                    values[i]);
     });
@@ -144,12 +150,22 @@ class NormSteps {
     return tile.read(tile.template address_in<kIsQuick>(parameter, slot), slot, true);
   }
 
-  // If the parameter is absent it gives -0, which changes no bit.
+  // If the parameter is absent it gives -0.
   template <bool kIsQuick>
   static MDTRT_INLINE Vector load_addend(const NormParameter& parameter, const Tile& tile,
                                          uint32_t slot) {
-    if (!parameter.address) return splat(kElementBytes == 2 ? 0x80008000 : 0x80000000);
+    if (!parameter.address) return splat(kNegativeZeros<kElementBytes>);
     return load<kIsQuick>(parameter, tile, slot);
+  }
+
+  // The same for the usual finish. With many lines, reading the zeros takes fewer instructions.
+  MDTRT_INLINE Vector load_shift(const Tile& tile, uint32_t slot) const {
+    if constexpr (Tile::kIsPlain) {
+      return load_addend<true>(p_.shift, tile, slot);
+    } else {
+      const uint64_t zeros = __cvta_generic_to_global(&no_shift<kElementBytes>);
+      return tile.read(tile.address_in_or(p_.shift, slot, zeros), slot, true);
+    }
   }
 
   static MDTRT_INLINE Values load_wide(const NormParameter& parameter, const Tile& tile,

@@ -85,11 +85,6 @@ class PlainTile : public TileInPass<kLines, true> {
 
   MDTRT_INLINE bool is_mixed() const { return this->p_->has_batch; }
 
-  // The one row of a parameter that serves a tile which is not mixed.
-  MDTRT_INLINE NormParameter row_of(const NormParameter& parameter) const {
-    return {parameter.address};
-  }
-
   // Reads from such an address. A lane with no bytes reads the start of the row, which saves a
   // predicate.
   MDTRT_INLINE Vector read(uint64_t address, uint32_t, bool again) const {
@@ -189,18 +184,21 @@ class RowTile : public TileInPass<kLines, kIsAligned> {
   // All lanes call this together.
   template <bool kIsQuick, uint32_t kGrowth = 1>
   MDTRT_INLINE uint64_t address_in(const NormParameter& parameter, uint32_t slot) const {
-    uint64_t start = pass_at() + (parameter.is_per_batch ? batch_at_ : 0);
+    uint64_t start = start_in(parameter);
     if (!kIsQuick) start += of_slot(slot, parameter.is_per_batch * own_batch_at_);
     return indexed<kUnit * kGrowth>(parameter.address + start * kGrowth, places_[slot] & 0xffff);
   }
 
+  // The quick answer, or `otherwise` in every lane if the parameter is absent.
+  MDTRT_INLINE uint64_t address_in_or(const NormParameter& parameter, uint32_t slot,
+                                      uint64_t otherwise) const {
+    const uint64_t start = parameter.address + start_in(parameter);
+    const uint32_t unit = parameter.address ? kUnit : 0;
+    return (parameter.address ? start : otherwise) + uint64_t{places_[slot] & 0xffff} * unit;
+  }
+
   // Whether its rows belong to several entries of the batch.
   MDTRT_INLINE bool is_mixed() const { return is_mixed_; }
-
-  // ptxas would work this out again for each slot.
-  MDTRT_INLINE NormParameter row_of(const NormParameter& parameter) const {
-    return {pinned(parameter.address + (parameter.is_per_batch ? batch_at_ : 0))};
-  }
 
   // A lane with no bytes reads the start of the pass. A predicate for each slot would be one more
   // than there are, and ptxas would then wait for some loads before it starts the others.
@@ -235,6 +233,11 @@ class RowTile : public TileInPass<kLines, kIsAligned> {
   static_assert(PASS_LINES * LINE_BYTES <= 1 << 16);
 
   MDTRT_INLINE uint64_t pass_at() const { return uint64_t{this->first_line_} * LINE_BYTES; }
+
+  // Where the first row's part of the pass starts in a parameter.
+  MDTRT_INLINE uint64_t start_in(const NormParameter& parameter) const {
+    return pass_at() + (parameter.is_per_batch ? batch_at_ : 0);
+  }
 
   // The length of a row's line, counted from the start of the pass.
   MDTRT_INLINE uint32_t line_bytes(uint32_t line) const {

@@ -12,7 +12,10 @@
 
 namespace mdtrt {
 
-template <class Members>
+// A norm's usual path only just fits into Hopper's instruction cache, of about 32 KiB. So the steps
+// are turns of a loop, and receive with the same instructions. In a *compact* kernel they also send
+// with the same, though the second step could do with fewer.
+template <class Members, bool kIsCompact = false>
 struct TwoShot {
   using GroupShape = Members;
   static constexpr bool kIsOneShot = false;
@@ -32,13 +35,24 @@ struct TwoShot {
     const auto if_among = [&](uint32_t members) {
       return members == ~0u || has(members, first_own) ? lines : 0;
     };
-    link.send(values, if_among(senders), Receivers::kGetTheirOwn);
-    link.receive(values, own_share & senders, Receivers::kGetTheirOwn);
-    combine();
-    link.template send<GroupShape::kLinesPerRank>(values, own_share & receivers,
-                                                  Receivers::kGetTheSame);
-    meanwhile();
-    link.receive(values, if_among(receivers), Receivers::kGetTheSame);
+    uint32_t sent = if_among(senders), due = own_share & senders;
+    if (!kIsCompact) link.send(values, sent, Receivers::kGetTheirOwn);
+#pragma unroll 1
+    for (uint32_t is_second = pinned(0u);; is_second = pinned(1u)) {
+      const Receivers get = is_second ? Receivers::kGetTheSame : Receivers::kGetTheirOwn;
+      if (kIsCompact) {
+        link.send(values, sent, get);
+        if (is_second) meanwhile();
+      }
+      link.receive(values, due, get);
+      if (is_second) break;
+      combine();
+      sent = own_share & receivers, due = if_among(receivers);
+      if (!kIsCompact) {
+        link.template send<GroupShape::kLinesPerRank>(values, sent, Receivers::kGetTheSame);
+        meanwhile();
+      }
+    }
   }
 };
 

@@ -109,16 +109,23 @@ impl Variant {
                 (format!("{name}{suffix}"), "PiecesParams", body)
             }
             Self::Norm { is_modulated, element, two_shot, alignment } => {
-                let (shots, (suffix, is_aligned, group)) =
-                    (if two_shot { "Two" } else { "One" }, alignment.spelling());
+                let (suffix, is_aligned, group) = alignment.spelling();
+                // A plain norm fits into the instruction cache anyway, and a general one never does.
+                let is_compact = is_modulated && matches!(alignment, Alignment::Tuned { .. });
+                let (shots, algorithm) = match two_shot {
+                    true => ("two", format!("TwoShot<{group}, {is_compact}>")),
+                    false => ("one", format!("OneShot<{group}>")),
+                };
                 let kind = if is_modulated { "modulated_" } else { "" };
                 let body = match alignment {
                     Alignment::Tuned { .. } if !two_shot => {
                         format!("run_decode<{element:?}, {group}, {is_modulated}>(p)")
                     }
-                    _ => format!(
-                        "run_norm<{element:?}, {shots}Shot<{group}>, {is_aligned}, {is_modulated}>(p)"
-                    ),
+                    _ => {
+                        format!(
+                            "run_norm<{element:?}, {algorithm}, {is_aligned}, {is_modulated}>(p)"
+                        )
+                    }
                 };
                 (
                     format!("{shots}_shot_{kind}norm_{element:?}{suffix}").to_lowercase(),
