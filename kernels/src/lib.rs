@@ -10,8 +10,8 @@ use std::sync::LazyLock;
 pub use params::*;
 pub use variants::*;
 
-// Hopper's parameters start 16 bytes into a cache line, so these end with one. Those that end 8 bytes
-// sooner take the driver 0.2 µs longer to launch.
+// Hopper's parameters start 16 bytes past a multiple of 64, so `NormParams::padding` makes the norm's end
+// on one. If they end 8 bytes sooner, the driver takes 0.2 µs longer to launch.
 const _: () = assert!(size_of::<NormParams>() % 64 == 48);
 
 #[repr(align(16))]

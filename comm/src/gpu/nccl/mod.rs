@@ -32,7 +32,7 @@ use crate::transport::{StaleGraphs, Transport};
 use crate::{Buffer, Call, Error, Operand, ReduceOp, Result, Settings, Stream, lock, settings};
 
 /// On a shared GPU, the waiting blocks of a sum this large would take multiprocessors from the other
-/// ranks' GEMMs. So it starts only once all have multiplied.
+/// ranks' GEMMs. So a call's first sum waits until all have multiplied its rows.
 const LEAST_CROWDING_BYTES: usize = 1 << 20;
 
 pub(super) struct NcclTransport {
