@@ -153,6 +153,14 @@ impl CudaContext {
         Ok(Self { raw, id: Self::id_of(raw)? })
     }
 
+    /// This thread's. Asking the default stream would fail while a blocking stream is being captured.
+    fn current() -> Result<Self> {
+        let mut raw = null_mut();
+        // SAFETY: the driver writes one handle.
+        unsafe { driver!(cuCtxGetCurrent(&mut raw)) }?;
+        Ok(Self { raw, id: Self::id_of(raw)? })
+    }
+
     pub fn id(self) -> u64 {
         self.id
     }

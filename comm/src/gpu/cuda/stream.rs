@@ -22,7 +22,7 @@ unsafe impl Sync for PrivateStream {}
 impl PrivateStream {
     /// In the current context. This can wait for that context's kernels.
     pub fn new() -> Result<Self> {
-        let (mut raw, context) = (null_mut(), CudaContext::of(Stream::DEFAULT)?);
+        let (mut raw, context) = (null_mut(), CudaContext::current()?);
         let flags = sys::CUstream_flags::CU_STREAM_NON_BLOCKING as u32;
         // SAFETY: the driver writes one handle.
         unsafe { driver!(cuStreamCreate(&mut raw, flags)) }?;
