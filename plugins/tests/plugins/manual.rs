@@ -27,7 +27,8 @@ fn the_plugin_table_names_each_plugins_own_fields() {
     for (row, op) in rows("| Plugin |").zip(operations()) {
         let own =
             op.own_fields().map(|field| format!("`{}`", field.name)).collect::<Vec<_>>().join(", ");
-        let (start, end) = (format!("| `{}` |", op.name()), format!("| {own} |"));
+        let start = format!("| `{}` |", op.name());
+        let end = if own.is_empty() { "| |".into() } else { format!("| {own} |") };
         assert!(row.starts_with(&start) && row.ends_with(&end), "expected {start} ... {end}");
     }
 }

@@ -43,7 +43,7 @@ fn format_1_is_read_and_written_for_every_operation() {
         let common =
             if ["Send", "Recv"].contains(&op) { COMMON.replace("3,", "") } else { COMMON.into() };
         let (sample, summary) = (fs::read(path).unwrap(), format!("{op} {common} {own}"));
-        assert_eq!(restore(op, &sample).unwrap().summary(), summary);
+        assert_eq!(restore(op, &sample).unwrap().summary(), summary.trim_end());
         let fresh = try_named("layers.0/é", &summary.replace(['[', ']'], ""), Phase::Build);
         assert_eq!(fresh.unwrap().state(), sample, "{op}");
     }
